@@ -1,0 +1,45 @@
+"""The loaders under test behind one signature, each at its default settings."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+STOKER, DATALOADER, CEILING = "Stoker", "DataLoader", "ceiling"
+WORKERS = 2
+
+Opener = Callable[..., AbstractContextManager[Iterable[Any]]]
+
+
+def open_stoker(
+    source: Any, batch_size: int, *, workers: int = WORKERS, shuffle: bool = False, spawn: bool = False
+) -> AbstractContextManager[Iterable[Any]]:
+    import stoker
+
+    options = {"start": "spawn", "key": type(source).__name__} if spawn else {}
+    return stoker.Loader(source, batch_size, workers=workers, shuffle=shuffle, **options)
+
+
+def open_dataloader(
+    source: Any, batch_size: int, *, workers: int = WORKERS, shuffle: bool = False, spawn: bool = False
+) -> AbstractContextManager[Iterable[Any]]:
+    from torch.utils.data import DataLoader
+
+    start = "spawn" if spawn else "fork"
+    loader = DataLoader(source, batch_size, shuffle, num_workers=workers, multiprocessing_context=start)
+    return contextlib.nullcontext(loader)
+
+
+LOADERS: dict[str, tuple[str, Opener]] = {
+    STOKER: ("stoker", open_stoker),
+    DATALOADER: ("torch.utils.data", open_dataloader),
+}
+
+
+def prepare(contestant: str) -> Opener:
+    """Do the contestant's imports before any clock starts, and return the function that opens its loader."""
+    module, opener = LOADERS[contestant]
+    importlib.import_module("torch")  # a real trainer has it, and it makes forking and seeding dearer
+    importlib.import_module(module)
+    return opener

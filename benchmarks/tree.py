@@ -1,0 +1,73 @@
+"""CPU time and memory of this process and all its descendants."""
+
+import contextlib
+import ctypes
+import os
+import re
+import time
+from pathlib import Path
+
+import psutil
+
+PR_SET_CHILD_SUBREAPER = 36
+LIBC = ctypes.CDLL(None, use_errno=True)
+
+
+class Tree:
+    """Make one before the loader: it adopts orphans from then on, so that none escapes the count."""
+
+    def __init__(self) -> None:
+        if LIBC.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+            raise OSError(ctypes.get_errno(), "cannot adopt orphans")
+
+    def pids(self) -> list[int]:
+        return [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
+
+    def cpu_share(self, seconds: float) -> float:
+        """Sleep, and return the share of one core that the tree used meanwhile."""
+        pids = self.pids()
+        before = {pid: cpu_seconds(pid) for pid in pids}
+        time.sleep(seconds)
+        used = sum(max(0.0, cpu_seconds(pid) - before[pid]) for pid in pids)
+        return (used + sum(cpu_seconds(pid) for pid in self.pids() if pid not in before)) / seconds
+
+    def settle(self) -> None:
+        """Wait until prefetching has stopped, for 5 s at most."""
+        for _ in range(100):
+            if self.cpu_share(0.05) < 0.02:
+                return
+
+    def megabytes(self) -> float:
+        """The PSS of anonymous and shared memory.
+
+        Mapped files are left out, since their PSS moves with whatever else runs on the machine. PSS misses
+        the pages of a memfd that nobody maps, so the open memfds' own size counts where it is larger.
+        """
+        pss, memfds = {"Anon": 0, "Shmem": 0}, {}
+        for pid in self.pids():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+                for kind, kilobytes in re.findall(r"Pss_(Anon|Shmem): +(\d+)", rollup):
+                    pss[kind] += int(kilobytes) * 1024
+                memfds |= memfd_bytes(pid)
+        return (pss["Anon"] + max(pss["Shmem"], sum(memfds.values()))) / 1e6
+
+
+def cpu_seconds(pid: int) -> float:
+    """From the process's CPU clock, as /proc counts in ticks of 10 ms. 0 for a process that has gone."""
+    clock = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        if LIBC.clock_getcpuclockid(pid, ctypes.byref(clock)) == 0:
+            return time.clock_gettime(clock.value)
+    return 0.0
+
+
+def memfd_bytes(pid: int) -> dict[int, int]:
+    """The bytes allocated to each memfd that the process has open, by inode."""
+    sizes = {}
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(descriptor).startswith("/memfd:"):
+                status = descriptor.stat()
+                sizes[status.st_ino] = status.st_blocks * 512
+    return sizes

@@ -1,0 +1,112 @@
+"""The benchmark command, its report and its instruments. Nothing here depends on how fast anything is."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parent.parent
+sys.path.insert(0, str(ROOT))
+
+from benchmarks import sources, trainer  # noqa: E402
+from benchmarks.report import Figure, Target  # noqa: E402
+from benchmarks.runner import Runner  # noqa: E402
+
+
+def python(*arguments: object, status: int = 0, **env: str) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=os.environ | env)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def test_a_quick_run_reports_all_three_contestants(tmp_path):
+    output = python("-m", "benchmarks", "tiny", "--quick", "--json", tmp_path / "report.json").stdout
+    document = json.loads((tmp_path / "report.json").read_text())
+    rates = {each["call"]["contestant"]: each["values"]["samples/s"] for each in document["trials"]}
+    (row,) = document["rows"]
+    assert {figure["rival"]: figure["ratio"] for figure in row["figures"]} == {
+        rival: rates["Stoker"] / rates[rival] for rival in ("DataLoader", "ceiling")
+    }
+    (line,) = [line for line in output.splitlines() if "DataLoader: " in line]
+    assert f"{rates['Stoker']:,.0f}" in line
+    assert "ratio >= 10" in line
+    assert ("met" if rates["Stoker"] >= 10 * rates["DataLoader"] else "MISSED") in line
+    assert f"numpy {np.__version__}" in output
+    assert "smoke run" in output
+
+
+def test_a_trial_that_crashes_fails_the_run(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('this torch is broken')")
+    result = python("-m", "benchmarks", "idle", "--quick", status=1, PYTHONPATH=str(tmp_path))
+    assert "idle failed: Stoker exited with status 1" in result.stdout
+    assert "this torch is broken" in result.stderr
+
+
+def test_a_row_that_cannot_run_here_says_so(tmp_path):
+    output = python("-m", "benchmarks", "limits", PATH=str(tmp_path)).stdout
+    assert "limits skipped: a private /dev/shm needs the unshare command" in output
+    assert "0 of 0 targets met" in output
+
+
+def test_an_unknown_row_is_refused():
+    assert "no row is named tinny" in python("-m", "benchmarks", "tinny", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("target", "result"),
+    [
+        (Target("value", "<", 7), "met"),
+        (Target("value", "<", 6), "MISSED"),
+        (Target("ratio", ">=", 3), "met"),
+        (Target("ratio", ">=", 4), "MISSED"),
+        (Target("excess", "<=", 4), "met"),
+        (Target("excess", "<=", 3), "MISSED"),
+    ],
+)
+def test_figures_are_judged_by_their_targets(target, result):
+    assert Figure("seconds", 6, "rival", 2, target).result == result
+
+
+def test_contestants_take_turns_and_give_medians(monkeypatch):
+    order, figures = [], iter([1, 50, 7, 20, 2, 90, 30])
+
+    def execute(command, _log):
+        order.append(json.loads(command[-2])["contestant"])
+        Path(command[-1]).write_text(json.dumps({"figure": next(figures)}))
+
+    monkeypatch.setattr("benchmarks.runner.execute", execute)
+    results = Runner(repeats=3, quick=False).compare(trainer.touch, ["a", "b", "slow"], once=["slow"])
+    assert order == ["a", "b", "slow", "b", "a", "a", "b"]
+    assert results == {"a": {"figure": 2}, "b": {"figure": 30}, "slow": {"figure": 7}}
+
+
+def test_a_wrong_batch_is_refused():
+    source = sources.Tiny()
+    batch = source.items[4:8].copy(), np.arange(4, 8)
+    trainer.verify(batch, source, 4, 4)
+    batch[0][3, 15] += 1
+    with pytest.raises(AssertionError, match="differs"):
+        trainer.verify(batch, source, 4, 4)
+
+
+def test_pickles_of_the_frame_are_counted(tmp_path):
+    pickle.dumps(sources.Frame([], str(tmp_path / "tally")))
+    assert (tmp_path / "tally").stat().st_size == 1
+
+
+def test_memory_includes_a_memfd_that_nobody_maps():
+    script = """
+import os
+from benchmarks.tree import Tree
+tree = Tree()
+before = tree.megabytes()
+os.posix_fallocate(os.memfd_create("ring"), 0, 50_000_000)
+print(tree.megabytes() - before)
+"""
+    assert float(python("-c", script).stdout) == pytest.approx(50, abs=5)
