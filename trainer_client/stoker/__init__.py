@@ -1,0 +1,31 @@
+"""Stoker keeps GPUs fed: it runs your data callbacks on CPU workers, and hands you batches in order."""
+
+from stoker.loader import Loader
+from stoker_protocol.collate import Padded
+from stoker_protocol.errors import AuthError, ClusterError, SampleError, SourceError, StateError, StokerError
+from stoker_protocol.randomness import rng
+from stoker_protocol.sources import BatchInfo, Callback, Factory, Map, SampleInfo, Streams
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AuthError",
+    "BatchInfo",
+    "Callback",
+    "ClusterError",
+    "Factory",
+    "Loader",
+    "Map",
+    "Padded",
+    "SampleError",
+    "SampleInfo",
+    "SourceError",
+    "StateError",
+    "StokerError",
+    "Streams",
+    "rng",
+]
+
+# Tracebacks should show the names that users catch.
+for _error in (StokerError, SourceError, SampleError, StateError, ClusterError, AuthError):
+    _error.__module__ = __name__

@@ -1,0 +1,163 @@
+"""The built-in collates. They define what a batch is: rows written in place must come to the same."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker_protocol.arguments import show
+from stoker_protocol.arrays import SCALAR_DTYPES, Array, is_numpy_scalar
+from stoker_protocol.packing import Pending
+from stoker_protocol.tree import Node, build, node_of, split
+
+COLLATES = ("stack", "pad", "list", "concat")
+
+
+class Padded(NamedTuple):
+    """An array leaf under `collate="pad"`. Sample `i` fills `data[i]` up to `shapes[i]`; the rest is zero."""
+
+    data: Any
+    shapes: Any
+
+
+class Mismatch(Exception):
+    """Sample number `other` cannot be collated with the first."""
+
+    def __init__(self, other: int, first_has: str, other_has: str, advice: str) -> None:
+        self.other = other
+        self.first_has = first_has
+        self.other_has = other_has
+        self.advice = advice
+        self.path = ""
+
+
+_OTHER_COLLATES = 'For samples that differ in size, use collate="pad", "list" or "concat", or a function'
+_SAME_NESTING = (
+    "All samples need the same nesting. Return data of varying length as a NumPy array, with "
+    'collate="pad" or "list", or pass a function as collate'
+)
+
+
+def collate(samples: Sequence[Any], how: str) -> Any:
+    """Takes samples whose tensors are arrays already. Large arrays in the result are `Pending`."""
+    first = samples[0]
+    types: set[type] = set(map(type, samples))
+    node = node_of(type(first))  # type: ignore[arg-type]
+    if len(types) > 1:
+        # By name, since a callback may define its namedtuple anew in each call.
+        _agree(samples, _container_name, _SAME_NESTING)
+    if node is None:
+        return list(samples) if how == "list" else _collate_leaves(samples, types, how)
+    keys, _ = split(first, node)
+    rows = [_values(sample, number, node, keys) for number, sample in enumerate(samples)]
+    children = []
+    for key, column in zip(keys, zip(*rows, strict=True), strict=True):
+        try:
+            children.append(collate(column, how))
+        except Mismatch as mismatch:
+            step = f"[{show(key)}]" if node in (Node.SEQUENCE, Node.DICT) else f".{key}"
+            mismatch.path = step + mismatch.path
+            raise
+    return build(type(first), keys, children)
+
+
+def _values(sample: Any, number: int, node: Node, expected: Sequence[Any]) -> Sequence[Any]:
+    keys, values = split(sample, node)
+    if keys == expected:
+        return values
+    if node is Node.SEQUENCE:
+        raise Mismatch(number, f"{len(expected)} items", f"{len(keys)} items", _SAME_NESTING)
+    if set(keys) != set(expected):
+        raise Mismatch(number, f"keys {show(list(expected))}", f"keys {show(list(keys))}", _SAME_NESTING)
+    by_key = dict(zip(keys, values, strict=True))
+    return [by_key[key] for key in expected]
+
+
+def _agree(values: Sequence[Any], describe: Callable[[Any], str], advice: str) -> None:
+    expected = describe(values[0])
+    for number, value in enumerate(values):
+        if describe(value) != expected:
+            raise Mismatch(number, expected, describe(value), advice)
+
+
+def _container_name(value: Any) -> str:
+    cls: type = type(value)
+    return f"a {cls.__name__}" if node_of(cls) else "a single value"
+
+
+def _is_numeric(cls: type) -> bool:
+    return cls is np.ndarray or cls in SCALAR_DTYPES or is_numpy_scalar(cls)
+
+
+def _collate_leaves(values: Sequence[Any], types: set[type], how: str) -> Any:
+    numeric = set(map(_is_numeric, types))
+    if numeric == {False}:
+        return list(values)
+    if len(numeric) > 1:
+        _agree(
+            values,
+            lambda value: "numbers" if _is_numeric(type(value)) else f"a {type(value).__name__}",
+            'Numbers stack only with numbers: use collate="list", or a function',
+        )
+    if types == {int}:
+        return _integers(values)
+    if len(types) == 1 and (dtype := SCALAR_DTYPES.get(type(values[0]))) is not None:
+        return np.array(values, dtype)
+    arrays = values if types == {np.ndarray} else [np.asarray(value) for value in values]
+    shapes = [array.shape for array in arrays]
+    if how == "pad" and any(shapes):
+        return _pad(arrays, shapes)
+    if len(set(shapes)) > 1:
+        _agree(arrays, lambda array: f"shape {array.shape}", _OTHER_COLLATES)
+    return _pending(arrays, shapes[0], _stack_into)
+
+
+def _integers(values: Sequence[int]) -> Array:
+    """NumPy would round integers beyond int64 to floats, and hashes and ids are such integers."""
+    low, high = min(values), max(values)
+    if low >= -(2**63) and high < 2**63:
+        return np.array(values, np.int64)
+    return np.array(values, np.uint64 if low >= 0 and high < 2**64 else object)
+
+
+def _pad(arrays: Sequence[Array], shapes: list[tuple[int, ...]]) -> Padded:
+    if len(set(map(len, shapes))) > 1:
+        advice = 'Padding needs the same number of dimensions: use collate="list", or a function'
+        _agree(arrays, lambda array: f"{array.ndim} dimensions", advice)
+    table = np.array(shapes, np.int64)
+    return Padded(_pending(arrays, tuple(table.max(axis=0).tolist()), _pad_into), table)
+
+
+def _pending(
+    arrays: Sequence[Array], shape: tuple[int, ...], fill: Callable[[Sequence[Array], Array], None]
+) -> Pending | Array:
+    dtype = _promoted(arrays)
+    shape = (len(arrays), *shape)
+    nbytes = dtype.itemsize * math.prod(shape)
+    if nbytes and not dtype.hasobject:
+        return Pending(shape, dtype, nbytes, functools.partial(fill, arrays))
+    out = np.empty(shape, dtype)
+    fill(arrays, out)
+    return out
+
+
+def _promoted(arrays: Sequence[Array]) -> np.dtype[Any]:
+    dtypes = list(dict.fromkeys([array.dtype for array in arrays]))
+    try:
+        return np.result_type(*dtypes)
+    except TypeError:
+        _agree(arrays, lambda array: f"dtype {array.dtype}", "NumPy has no dtype that holds them all")
+        raise
+
+
+def _stack_into(arrays: Sequence[Array], out: Array) -> None:
+    for row, array in enumerate(arrays):
+        out[row, ...] = array
+
+
+def _pad_into(arrays: Sequence[Array], out: Array) -> None:
+    out[...] = np.zeros((), out.dtype)
+    for place, array in zip(out, arrays, strict=True):
+        place[tuple(map(slice, array.shape))] = array

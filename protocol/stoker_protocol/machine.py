@@ -1,0 +1,53 @@
+"""How much of this machine a process may use."""
+
+import functools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores in the affinity mask, or the cgroup's CPU quota if that is less."""
+    cores = float(len(os.sched_getaffinity(0)))
+    for folder in _cgroups(root, "cpu"):
+        words = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(words) == 2 and words[0].isdigit():
+            cores = min(cores, int(words[0]) / int(words[1]))
+    return max(1, math.ceil(cores))
+
+
+@functools.cache
+def usable_memory(root: Path = Path("/")) -> int:
+    """The machine's bytes of memory, or the cgroup's limit if that is less."""
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for folder in _cgroups(root, "memory"):
+        words = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        if words and words[0].isdigit():
+            size = min(size, int(words[0]))
+    return size
+
+
+def local_ranks() -> int:
+    """How many trainers share this machine."""
+    value = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, int(value)) if value.isdecimal() else 1
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, under version 1 or 2: any of them may set the limit."""
+    for line in _words(root / "proc/self/cgroup", "\n"):
+        _, names, path = line.split(":", 2)
+        if not names or controller in names.split(","):
+            group = Path(path.lstrip("/"))
+            for part in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / names / part
+
+
+def _words(path: Path, separator: str | None = None) -> list[str]:
+    try:
+        return [word for word in path.read_text().split(separator) if word]
+    except OSError:
+        return []

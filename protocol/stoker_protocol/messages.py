@@ -1,0 +1,221 @@
+"""The messages between a receiver, a worker's server, its templates and their executors."""
+
+import enum
+
+from stoker_protocol.orders import Mark, Order, Recipe, Record
+
+# A packed value of up to this many bytes rides in its message instead of a slot.
+INLINE_BYTES = 16 << 10
+ALIGNMENT = 64
+
+# What an executor is doing when it is not in a numbered row.
+IDLE = -1
+WHOLE_BATCH = -2
+COLLATING = -3
+REOPENING = -4
+
+
+class Slot(Record):
+    """A stretch of a ring."""
+
+    offset: int
+    size: int
+
+
+# A packed value (see packing.py), and where it lies.
+Blob = bytes | Slot
+
+
+class Layout(Record):
+    """The structure, dtypes and shapes that let rows be written in place. Only executors and the trainer
+    read `spec`."""
+
+    spec: bytes
+    row_bytes: int
+    columns: int
+
+    def size(self, rows: int) -> int:
+        return rows * self.row_bytes + ALIGNMENT * (self.columns + 1)
+
+
+class Form(enum.IntEnum):
+    """What a task leaves behind."""
+
+    NOTHING = 0
+    ROWS = 1  # rows in the batch's slot; the blob, if any, has the leaves that are not numbers
+    SAMPLES = 2  # the blob has keys and samples, still to be collated
+    BATCH = 3  # the blob is the finished batch
+    UNSPLITTABLE = 4  # the samples cannot leave the executor: the batch must run as one task
+
+
+class Kind(enum.StrEnum):
+    INDEXED = "indexed"
+    CALLBACK = "callback"
+    MAP = "map"
+    STREAMS = "streams"
+
+
+class SourceInfo(Record):
+    """What a trainer must know of a source to plan its batches."""
+
+    kind: Kind
+    name: str
+    length: int | None = None
+    streams: int = 0
+    whole: bool = False  # one call makes a whole batch
+
+
+class Fault(Record):
+    """A failure of the user's code. `summary` goes on a sentence that begins with the sample or source."""
+
+    summary: str
+    traceback: str = ""
+    exception: bytes | None = None  # packed
+    row: int = 0
+    index: bytes | None = None  # packed; None leaves it to the trainer to look the row up
+
+
+class Part(Record):
+    """One task's result, as the input of the task that collates the batch."""
+
+    first: int
+    stop: int
+    form: Form
+    blob: Blob | None
+
+
+class Task(Record):
+    """Receiver to executor: make rows `first` to `stop` of a batch or, given `parts`, collate those.
+
+    The slots are the task's credit. They are not reused until its Done, Lost or Returned has come.
+    """
+
+    id: int
+    feed: int
+    number: int  # the batch's; the oldest goes first
+    recipe: Recipe
+    order: Order
+    first: int
+    stop: int
+    layout: Layout | None
+    slot: Slot | None  # for rows in `layout`
+    spare: Slot | None  # for the blob
+    seconds: float | None  # the expected cost
+    parts: list[Part] | None = None
+
+
+class Done(Record):
+    """Executor to receiver. A blob that outgrew the spare slot comes as a descriptor beside it."""
+
+    task: int
+    form: Form = Form.NOTHING
+    blob: Blob | None = None
+    size: int = 0  # the blob's bytes
+    count: int = 0  # samples
+    ended: bool = False  # the source ran out in this task
+    seconds: float = 0.0
+    layout: Layout | None = None  # the one seen, if the task's did not fit or it had none
+    mark: Mark | None = None
+    fault: Fault | None = None
+    forgiven: list[Fault] = []  # noqa: RUF012 (msgspec copies it)
+
+
+class Lost(Record):
+    """Server to receiver: the task's executor died, and has been reaped."""
+
+    task: int
+    row: int
+    how: str
+    traceback: str
+
+
+class Returned(Record):
+    """Server to receiver: the task was cancelled before it began."""
+
+    task: int
+
+
+class Ready(Record):
+    """Executor to server, and once on to each receiver: set-up has ended."""
+
+    info: SourceInfo
+
+
+class Broken(Record):
+    """Snapshot, template or executor to server, and on to the trainer: the job cannot run."""
+
+    fault: Fault
+
+
+class Notice(Record):
+    """Anyone to the trainer: a line for its log."""
+
+    level: int
+    text: str
+
+
+class Lifeline(Record):
+    """Snapshot or template to server, with both ends of the pipe that its process group depends on."""
+
+
+class Shipment(Record):
+    """Snapshot to server, with a descriptor of the pickled job: start a template for it."""
+
+    digest: bytes
+    path: list[bytes]
+    folder: bytes
+    env: dict[bytes, bytes]
+
+
+class Forkable(Record):
+    """Template to server: ask me for executors."""
+
+
+class Fork(Record):
+    """Server to template, with the new executor's channel and note."""
+
+    executor: int
+
+
+class Kill(Record):
+    """Server to template. With `dump`, the executor writes its stack to its note as it dies."""
+
+    executor: int
+    dump: bool = False
+
+
+class Exited(Record):
+    """Template to server: the executor has been reaped."""
+
+    executor: int
+    code: int  # negative for a signal
+
+
+class Attach(Record):
+    """Server to executor, with the feed's ring."""
+
+    feed: int
+
+
+class Detach(Record):
+    """Server to executor: drop the feed's ring and streams."""
+
+    feed: int
+
+
+class Grown(Record):
+    """Executor to server: the memory gained since its fork."""
+
+    size: int
+
+
+class Spent(Record):
+    """Executor to server: only a fresh fork can run my next task, since I have used up an iterator."""
+
+
+Result = Done | Lost | Returned
+Report = Ready | Broken | Notice | Result
+FromTemplate = Lifeline | Shipment | Forkable | Exited | Broken | Notice
+ToTemplate = Fork | Kill
+FromExecutor = Ready | Broken | Notice | Done | Grown | Spent
+ToExecutor = Task | Attach | Detach

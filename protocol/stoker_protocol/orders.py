@@ -1,0 +1,85 @@
+"""Orders: what a batch is made of, said in a few numbers.
+
+A lap is one run through the source (the docs' "pass"; Python keeps that word). Without `steps` it is the
+epoch. Only the trainer knows about epochs that are cut by `steps`.
+"""
+
+import functools
+
+from msgspec import Struct
+
+MAX_SEGMENTS = 16
+
+
+class Record(Struct, array_like=True, tag=True, gc=False):
+    """The base of everything that is sent. Records form trees, so the cycle collector can skip them."""
+
+
+class Recipe(Record):
+    """The loader's settings that decide a batch's bytes."""
+
+    seed: int
+    shuffle: bool
+    batch_size: int | None
+    rank: int  # goes into seeds where positions count within a rank
+    on_error: str
+    sharded: bool  # Stoker divides one global order among the ranks, unless the source is a Callback
+
+
+class Span(Record):
+    """Positions `start` onward of the lap's order."""
+
+    lap: int
+    start: int
+    rows: int
+
+
+class Keys(Record):
+    """Keys from a sampler or a Map, of which the first stands at position `start`."""
+
+    lap: int
+    start: int
+    rows: int
+    packed: bytes  # (the keys, the lap's first keys as replacements)
+
+
+class Mark(Record):
+    """How far a stream has been read, with what it takes to get there again."""
+
+    position: int = 0
+    reads: tuple[tuple[int, int], ...] = ()  # (rows, times): seeds follow reads, so a replay repeats them
+    digest: int = 0
+    saved: str | None = None  # the stream's own state_dict as JSON
+    ended: bool = False
+
+
+class Read(Record):
+    """The next items of one stream."""
+
+    lap: int
+    rows: int
+    stream: int
+    mark: Mark
+    tail: bool = False  # the stream's short end, read again after a resume: leave it uncollated
+
+    @property
+    def start(self) -> int:
+        return self.mark.position
+
+
+class Tails(Record):
+    """A batch joined from the short ends of streams."""
+
+    lap: int
+    start: int
+    rows: int
+
+
+Order = Span | Keys | Read | Tails
+
+
+@functools.lru_cache(64)
+def segment_bounds(rows: int) -> tuple[int, ...]:
+    """The rows at which a batch's segments start, and its end. Seeds follow them, so this cut is frozen."""
+    count = min(rows, MAX_SEGMENTS)
+    return tuple(i * rows // count for i in range(count + 1))

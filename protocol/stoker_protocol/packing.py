@@ -1,0 +1,121 @@
+"""Any value as one stretch of bytes, from which its arrays come back as views.
+
+    | where the pickle starts and ends | array | array | ... | pickle |
+
+Each array starts at a multiple of ALIGNMENT. The pickle refers to arrays by offset.
+"""
+
+import io
+import pickle
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from stoker_protocol import classes
+from stoker_protocol.arrays import Array, as_array, as_tensor, is_tensor
+from stoker_protocol.messages import ALIGNMENT
+
+_HEADER = struct.Struct("<QQ")
+
+
+@dataclass(slots=True)
+class Pending:
+    """An array that is computed straight into its place, and unpacks as an ordinary one."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    nbytes: int
+    write: Callable[[Array], object]
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+class _Memory:
+    """Stands for the whole stretch in the pickle, as its one out-of-band buffer."""
+
+    def __init__(self) -> None:
+        self.buffer = pickle.PickleBuffer(bytearray(1))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _same, (self.buffer,)
+
+
+_MEMORY = _Memory()
+
+
+def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
+    return buffer is not _MEMORY.buffer
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5, buffer_callback=_is_in_band)
+        self.arrays: list[tuple[Array | Pending, int, Any]] = []
+        self.end = ALIGNMENT
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        if cls is Pending or (cls is np.ndarray and value.nbytes and not value.dtype.hasobject):
+            order = "F" if cls is np.ndarray and value.flags.fnc else "C"
+            offset = self.end
+            self.arrays.append((value, offset, order))
+            self.end += aligned(value.nbytes)
+            return np.ndarray, (value.shape, value.dtype, _MEMORY, offset, None, order)
+        if cls is np.ndarray and not value.nbytes:
+            return np.empty, (value.shape, value.dtype)
+        if isinstance(value, type) and (token := classes.token_of(value)):
+            return classes.find, (token, value.__qualname__)
+        if is_tensor(value) and not value.requires_grad and (array := as_array(value)) is not None:
+            return as_tensor, (array,)
+        return super().reducer_override(value)
+
+
+class Packed:
+    """A value whose size is known, and whose arrays have not been copied yet."""
+
+    def __init__(self, value: Any) -> None:
+        file = io.BytesIO()
+        pickler = _Pickler(file)
+        pickler.dump(value)
+        self._arrays = pickler.arrays
+        self._start = pickler.end
+        self._pickle = file.getbuffer()
+        self.size: int = pickler.end + len(self._pickle)
+
+    def write(self, memory: memoryview | bytearray) -> None:
+        _HEADER.pack_into(memory, 0, self._start, self.size)
+        memory[self._start : self.size] = self._pickle
+        for array, offset, order in self._arrays:
+            place: Array = np.ndarray(array.shape, array.dtype, memory, offset, None, order)
+            if isinstance(array, Pending):
+                array.write(place)
+            else:
+                place[...] = array
+
+    def to_bytes(self) -> bytearray:
+        memory = bytearray(self.size)
+        self.write(memory)
+        return memory
+
+
+def pack(value: Any) -> bytes:
+    return bytes(Packed(value).to_bytes())
+
+
+def unpack(memory: bytes | bytearray | memoryview | Array) -> Any:
+    """The arrays in the result are writable views that keep `memory` alive; `bytes` are copied first."""
+    if not isinstance(memory, np.ndarray):
+        memory = np.frombuffer(bytearray(memory) if isinstance(memory, bytes) else memory, np.uint8)
+    view = memory.data
+    start, end = _HEADER.unpack_from(view)
+    return pickle.loads(view[start:end], buffers=[memory])

@@ -1,0 +1,41 @@
+"""Seeds, and the generator behind `stoker.rng()`."""
+
+import contextlib
+import struct
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import xxhash
+
+# Gives a seed that stands for the sample being made.
+_current_seed: Callable[[], int] | None = None
+_current: tuple[int | None, np.random.Generator] | None = None
+
+
+def derive(purpose: str, *numbers: int) -> int:
+    """64 bits from integers of up to 64 bits each. Users' batches follow them, so this is frozen."""
+    return xxhash.xxh64_intdigest(purpose.encode() + struct.pack(f"<{len(numbers)}Q", *numbers))
+
+
+def rng() -> np.random.Generator:
+    """The current sample's own generator: the same draws for the same seed, epoch and position.
+
+    Outside a loader, as when you index your source by hand, it is an ordinary unseeded generator.
+    """
+    global _current
+    seed = _current_seed() if _current_seed else None
+    if _current is None or _current[0] != seed:
+        _current = seed, np.random.Generator(np.random.PCG64(seed))
+    return _current[1]
+
+
+@contextlib.contextmanager
+def sampling(current_seed: Callable[[], int]) -> Iterator[None]:
+    """Lets `rng()` ask which sample is running, so that samples that never call it pay nothing."""
+    global _current, _current_seed
+    before = _current, _current_seed
+    _current, _current_seed = None, current_seed
+    try:
+        yield
+    finally:
+        _current, _current_seed = before

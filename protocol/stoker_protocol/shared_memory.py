@@ -1,0 +1,80 @@
+"""Views of `memfd` memory.
+
+A ring is one sparse file that only grows. It is mapped in regions that double in size, so addresses never
+move, and a process needs a handful of mappings and one descriptor however many slots there are.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+
+from stoker_protocol.messages import Slot
+
+PAGE = mmap.PAGESIZE
+FIRST_REGION = 16 << 20
+_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_void_p
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+
+
+def create(name: str, size: int) -> int:
+    fd = os.memfd_create(f"stoker-{name}")
+    os.ftruncate(fd, size)
+    return fd
+
+
+def map_file(fd: int, size: int, offset: int = 0, *, private: bool = False) -> memoryview:
+    """Mapped until the last view of it goes. Unlike `mmap.mmap`, it holds no descriptor."""
+    flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+    address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
+    if address == ctypes.c_void_p(-1).value:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
+    memory = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(memory, libc.munmap, address, size).atexit = False
+    return memoryview(memory).cast("B")
+
+
+def punch(fd: int, offset: int, size: int) -> None:
+    """Gives pages back to the system. They read as zeros from then on."""
+    if size > 0:
+        libc.fallocate(fd, _PUNCH_HOLE, offset, size)
+
+
+def punch_view(view: memoryview) -> None:
+    """As `punch`, for one who has only a view that starts at a page."""
+    libc.madvise(ctypes.addressof(ctypes.c_char.from_buffer(view)), len(view), mmap.MADV_REMOVE)
+
+
+def region_of(offset: int) -> tuple[int, int]:
+    """The start and size of the region that `offset` lies in. No slot crosses a region's end."""
+    size = FIRST_REGION << ((offset // FIRST_REGION + 1).bit_length() - 1)
+    return size - FIRST_REGION, size
+
+
+class RingView:
+    """One process's view of a ring. Owns `fd`."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._regions: dict[int, memoryview] = {}
+
+    def view(self, slot: Slot) -> memoryview:
+        start, size = region_of(slot.offset)
+        region = self._regions.get(start)
+        if region is None:
+            region = self._regions[start] = map_file(self.fd, size, start)
+        return region[slot.offset - start : slot.offset - start + slot.size]
+
+    def close(self) -> None:
+        """Views that were handed out stay valid."""
+        self._regions.clear()
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)

@@ -1,0 +1,175 @@
+"""The kinds of source, as users write them."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from stoker_protocol import arguments
+from stoker_protocol.limits import MAX_STREAMS
+from stoker_protocol.messages import Kind, SourceInfo
+
+
+class SampleInfo(NamedTuple):
+    """Which sample a Callback is asked for. The fields are DALI's, and count from 0."""
+
+    idx_in_epoch: int
+    idx_in_batch: int
+    iteration: int
+    epoch_idx: int
+
+
+class BatchInfo(NamedTuple):
+    """Which batch a Callback with `batch=True` is asked for."""
+
+    iteration: int
+    epoch_idx: int
+
+
+class Callback:
+    """`fn(SampleInfo)` gives a sample or, with `batch=True`, `fn(BatchInfo)` a batch.
+
+    `StopIteration` ends the epoch, as do `length` calls.
+    """
+
+    def __init__(self, fn: Callable[[Any], Any], *, batch: bool = False, length: int | None = None) -> None:
+        arguments.function("fn", fn)
+        self.fn = fn
+        self.batch = arguments.flag("batch", batch)
+        self.length = None if length is None else arguments.integer("length", length, 0)
+
+
+class Map:
+    """Iterates cheap `keys` in the trainer, and runs `fn(key)` on all executors."""
+
+    def __init__(self, keys: Iterable[Any] | Callable[[], Iterable[Any]], fn: Callable[[Any], Any]) -> None:
+        if not is_iterable(keys) and not is_generator_function(keys):
+            raise TypeError(f"keys must be an iterable or a generator function, not {arguments.show(keys)}")
+        arguments.function("fn", fn)
+        self.keys = keys
+        self.fn = fn
+
+
+class Streams:
+    """`count` streams `fn(index, count)`, which give a batch each in rotation.
+
+    A lost stream is replayed and checked or, with `resume="state"`, restored from its `state_dict`.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[[int, int], Iterable[Any]],
+        count: int,
+        *,
+        resume: Literal["replay", "state"] = "replay",
+    ) -> None:
+        arguments.function("fn", fn)
+        self.fn = fn
+        self.count = arguments.integer("count", count, 1, MAX_STREAMS)
+        self.resume = arguments.choice("resume", resume, ("replay", "state"))
+
+
+class Factory:
+    """A source that is built on the worker, by a callable or by `"module:name"`.
+
+    Without `length`, the number of samples, `len(loader)` waits for set-up.
+    """
+
+    def __init__(
+        self,
+        target: Callable[..., Any] | str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        length: int | None = None,
+    ) -> None:
+        if isinstance(target, str):
+            module, _, name = target.partition(":")
+            if not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
+                raise ValueError(f'target must be a callable or "module:name", not {arguments.show(target)}')
+        else:
+            arguments.function("target", target)
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"args must be a tuple or a list, not {arguments.show(args)}")
+        if kwargs is not None and not (isinstance(kwargs, Mapping) and all(type(k) is str for k in kwargs)):
+            raise TypeError(f"kwargs must map names to values, not {arguments.show(kwargs)}")
+        self.target = target
+        self.args = tuple(args)
+        self.kwargs = dict(kwargs or {})
+        self.length = None if length is None else arguments.integer("length", length, 0)
+
+
+@dataclass
+class Job:
+    """All of the user's code that a worker runs for a loader."""
+
+    source: Any
+    collate: str | Callable[[list[Any]], Any]
+    worker_init: Callable[[], Any] | None
+    env: dict[str, str]
+
+
+def is_iterable(value: Any) -> bool:
+    return isinstance(value, Iterable) or hasattr(type(value), "__getitem__")
+
+
+def is_one_shot(value: Any) -> bool:
+    """Whether it is an iterator that cannot start again. One with an `__iter__` of its own may reset there."""
+    return isinstance(value, Iterator) and not inspect.isfunction(type(value).__iter__)
+
+
+def is_generator_function(value: Any) -> bool:
+    if not callable(value):
+        return False
+    return any(map(inspect.isgeneratorfunction, (value, inspect.unwrap(value), type(value).__call__)))
+
+
+def callback_of(source: Any) -> Any:
+    """The user's own object inside a source."""
+    if isinstance(source, Factory):
+        return source.target
+    return source.fn if isinstance(source, Callback | Map | Streams) else source
+
+
+def name_of(source: Any) -> str:
+    thing = callback_of(source)
+    if isinstance(source, Factory) and isinstance(thing, str):
+        return thing.partition(":")[2]
+    return str(thing.__name__ if inspect.isroutine(thing) or inspect.isclass(thing) else type(thing).__name__)
+
+
+def restores_state(thing: Any) -> bool:
+    """Whether it may keep its set-up in `__setstate__`. That of a data container only copies the data."""
+    method = getattr(type(thing.__self__ if inspect.ismethod(thing) else thing), "__setstate__", None)
+    return inspect.isfunction(method) and not method.__module__.startswith(
+        ("numpy.", "pandas.", "torch._tensor")
+    )
+
+
+def describe(source: Any, *, measure: bool = True) -> SourceInfo:
+    """Tells the kind of anything but a Factory. With `measure`, it calls an indexed source's `__len__`."""
+    name = name_of(source)
+    cls = type(source)
+    if isinstance(source, Callback):
+        return SourceInfo(Kind.CALLBACK, name, source.length, whole=source.batch)
+    if isinstance(source, Map):
+        return SourceInfo(Kind.MAP, name)
+    if isinstance(source, Streams):
+        return SourceInfo(Kind.STREAMS, name, streams=source.count)
+    if isinstance(source, str | bytes) or inspect.isclass(source):
+        raise TypeError(
+            f"source must hold or make samples, and {arguments.show(source)} does not. To build a source on "
+            'the worker from a class or from "module:name", wrap it in stoker.Factory'
+        )
+    sized = hasattr(cls, "__len__")
+    # torch's IterableDataset inherits a __getitem__ that only raises.
+    streaming = any(base.__name__ == "IterableDataset" for base in cls.__mro__)
+    if hasattr(cls, "__getitem__") and not streaming and (sized or not hasattr(cls, "__iter__")):
+        whole = callable(getattr(source, "__getitems__", None))
+        return SourceInfo(Kind.INDEXED, name, len(source) if sized and measure else None, whole=whole)
+    if isinstance(source, Iterable) or is_generator_function(source):
+        return SourceInfo(Kind.STREAMS, name, streams=1)
+    raise TypeError(
+        f"source must have __len__ and __getitem__, or be iterable or a generator function, and "
+        f"{arguments.show(source)} is neither. Wrap a plain function in stoker.Callback, Map or Factory"
+    )

@@ -1,0 +1,228 @@
+"""The trainer's end of a feed: asks for batches from a cursor on, and waits for them one by one."""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+
+from stoker import reports
+from stoker.connection import Connection
+from stoker.logs import log
+from stoker.receiver.messages import Cursor, Delivery, Gauge, Seek, Settings, Took, ToReceiver, Waiting, Why
+from stoker.supplier import Supplier
+from stoker_protocol.arguments import show
+from stoker_protocol.channel import Hangup
+from stoker_protocol.errors import StokerError
+from stoker_protocol.messages import Broken, Notice, Ready, SourceInfo
+
+LONG_WAIT = 10.0
+_ANSWER_SECONDS = 1.0
+# How long one call may draw keys while it has a batch to return, or nothing to wait for.
+_DRAW_SECONDS = 0.0002
+_FIRST_DRAW_SECONDS = 0.02
+
+
+class Feed:
+    """One thread at a time, except for `interrupt`.
+
+    Ctrl-C can strike between any two lines. `_head` is None from the moment that something could get lost
+    until it is safe, and whoever finds it None starts a new run.
+    """
+
+    def __init__(
+        self, connection: Connection, settings: Settings, supplier: Supplier | None, name: str
+    ) -> None:
+        self.connection = connection
+        self.info: SourceInfo | None = None
+        self.waited = 0.0
+        self.closed = False
+        self.supplier = supplier
+        self.batches_left: float = math.inf  # in this epoch: a sampler is not asked for more
+        self._settings = settings
+        self._name = name
+        self._leases = connection.leases
+        self._inbox: deque[Delivery] = deque()
+        self._run = 0
+        self._head: Cursor | None = None  # where the next delivery starts
+        self._taken = 0  # in this run
+        self._unreported = 0
+        self._failure: Callable[[], StokerError] | None = None
+        self._answer: Waiting | None = None
+
+    @property
+    def window(self) -> int:
+        settings = self._settings
+        return self._leases.gauges[Gauge.WINDOW] or settings.prefetch or 2 * settings.workers + 2
+
+    @property
+    def ready(self) -> int:
+        gauges = self._leases.gauges
+        return max(0, gauges[Gauge.DELIVERED] - self._taken) if gauges[Gauge.RUN] == self._run else 0
+
+    def aim(self, cursor: Cursor, *, anew: bool = False) -> None:
+        """Makes the next delivery start at `cursor`. With `anew`, a sampler is iterated again."""
+        supplier = self.supplier
+        if anew or cursor != self._head or (supplier and not supplier.stands_at(cursor)):
+            self._head = None
+            while self._inbox:
+                self.discard(self._inbox.popleft())
+            self._run += 1
+            self._taken = self._unreported = 0
+            if supplier:
+                supplier.seek(cursor, anew=anew)
+            self._send(Seek(self._run, cursor))
+        self._head = cursor
+        self._supply(_FIRST_DRAW_SECONDS)
+
+    def take(self, cursor: Cursor) -> Delivery:
+        """The delivery that starts at `cursor`. Its `after` is whole, and its slots are the caller's."""
+        if cursor is not self._head:
+            self.aim(cursor)
+        inbox = self._inbox
+        if not inbox and self.connection.wait(0):
+            self._read()
+        if not inbox:
+            started = time.perf_counter()
+            self._wait(lambda: bool(inbox), math.inf)
+            self.waited += time.perf_counter() - started
+        self._head = None
+        delivery = inbox.popleft()
+        after = delivery.after
+        if cursor.marks and after.lap == cursor.lap:
+            after.marks = cursor.marks | after.marks
+        self._taken += 1
+        self._unreported += 1
+        if self.supplier and (error := self.supplier.taken()):
+            raise error
+        self._head = after
+        self._supply(_DRAW_SECONDS)
+        # Tiny batches come by the thousand, and each report wakes the receiver.
+        if (
+            self._unreported > self._leases.gauges[Gauge.WINDOW] >> 3
+            or delivery.size > 1 << 20
+            or not self._deep()
+        ):
+            self.report()
+        return delivery
+
+    def report(self) -> None:
+        """Tells the receiver what the user has taken and let go of."""
+        if self._unreported or self._leases.released:
+            head, self._head = self._head, None
+            count, self._unreported = self._unreported, 0
+            self._send(Took(count, self._leases.collect()))
+            self._head = head
+
+    def wait_for_set_up(self, deadline: float = math.inf) -> SourceInfo:
+        self._wait(lambda: self.info is not None, deadline)
+        assert self.info is not None
+        return self.info
+
+    def wait_for_batches(self, count: int, deadline: float) -> None:
+        """Or for as many as this lap has, and memory allows."""
+
+        def enough() -> bool:
+            lap = self._head.lap if self._head else None
+            return len(self._inbox) >= count or any(
+                each.fault or each.after.lap != lap or (each.full and each is self._inbox[-1])
+                for each in self._inbox
+            )
+
+        self._wait(enough, deadline)
+
+    def check(self) -> None:
+        """Raises what stands in the way of any more batches."""
+        if self.closed:
+            raise StokerError(f"loader {show(self._name)} is closed")
+        if self._failure:
+            raise self._failure()
+
+    def _deep(self) -> bool:
+        """Whether the window is what limits prefetch, so that a late report costs only a part of it."""
+        return self._leases.gauges[Gauge.RING_BYTES] * 2 < self._settings.memory > 1 << 24
+
+    def _wait(self, done: Callable[[], bool], deadline: float) -> None:
+        started = time.monotonic()
+        ask_at, answer_by = started + LONG_WAIT, math.inf
+        while not done():
+            self.check()
+            if self._unreported > self.window >> 3 or len(self._leases.released) > self.window >> 3:
+                self.report()
+            now = time.monotonic()
+            busy = self._supply(0)
+            if self.connection.wait(0 if busy else max(1e-3, min(deadline, ask_at, answer_by) - now)):
+                self._read()
+            elif (now := time.monotonic()) >= deadline:
+                raise TimeoutError(f"loader {show(self._name)} is not ready yet")
+            elif now >= ask_at:
+                self._answer, ask_at = None, now + max(LONG_WAIT, min(now - started, 30 * LONG_WAIT))
+                answer_by = now + min(_ANSWER_SECONDS, LONG_WAIT * 10) if answer_by == math.inf else answer_by
+                self._send(Why())
+            if answer_by != math.inf and (self._answer or now >= answer_by):
+                reason = reports.reason_for_wait(self._answer, self._settings.recipe, self.info)
+                log(logging.WARNING, self._name, f"has waited {now - started:.0f} s for {reason}")
+                answer_by = math.inf
+
+    def _read(self) -> None:
+        head, self._head = self._head, None
+        try:
+            messages = self.connection.receive()
+        except Hangup:
+            messages = []
+            self._hung_up()
+        for message in messages:
+            if isinstance(message, Delivery):
+                (self._inbox.append if message.run == self._run else self.discard)(message)
+            elif isinstance(message, Ready):
+                self.info = message.info
+                self.connection.on_ready()
+            elif isinstance(message, Broken):
+                self._broken(message)
+            elif isinstance(message, Notice):
+                log(message.level, self._name, message.text)
+            else:
+                self._answer = message
+        self._head = head
+
+    def _broken(self, broken: Broken) -> None:
+        original = self.connection.original_error()
+        self._failure = lambda: reports.source_error(self._name, broken.fault, original)
+        self.connection.on_broken()
+
+    def _hung_up(self) -> None:
+        if not self.closed and not self._failure:
+            text = (
+                f"loader {show(self._name)} cannot go on: {self.connection.fate()}. refresh() starts it again"
+            )
+            self._failure = lambda: StokerError(text)
+
+    def discard(self, delivery: Delivery) -> None:
+        self._leases.released.extend(slot.offset for slot in delivery.slots())
+
+    def _supply(self, seconds: float) -> bool:
+        """Draws keys while the window has room: one batch, and then for up to `seconds`. Whether it did."""
+        supplier = self.supplier
+        if supplier is None or self._head is None:
+            return False
+        head, self._head = self._head, None
+        room = min(self.window, self.batches_left if self._settings.sampled else math.inf)
+        supplies = []
+        until = time.perf_counter() + seconds
+        while supplier.outstanding < room and (supply := supplier.next()):
+            supplies.append(supply)
+            if time.perf_counter() >= until:
+                break
+        if supplies:
+            self._send(*supplies)
+        self._head = head
+        return bool(supplies)
+
+    def _send(self, *messages: ToReceiver) -> None:
+        try:
+            self.connection.send(*messages)
+        except Hangup:
+            self._hung_up()
+        except OSError:
+            self.check()  # another thread has closed the loader
+            raise

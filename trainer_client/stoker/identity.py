@@ -1,0 +1,100 @@
+"""When two loaders of one process have the same job, and so may share a template without a second snapshot.
+
+That takes a `key`, or a Factory with plain arguments. Any other source may have changed since the first.
+"""
+
+import functools
+import pathlib
+import types
+from collections.abc import Hashable
+from typing import Any
+
+from stoker_protocol.arrays import IMMUTABLE
+from stoker_protocol.code import global_names
+from stoker_protocol.sources import Callback, Factory, Job, Streams, callback_of
+
+_MAX_PARTS = 2000
+_MAX_DEPTH = 8
+
+
+class _Unknown(Exception):
+    """The value may change without our seeing it."""
+
+
+class _Same:
+    """Equal only for the very same object, which it keeps from passing its id on."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def identity(job: Job, key: str | None, start: str) -> Hashable | None:
+    source = job.source
+    if key is None and not isinstance(source, Factory):
+        return None
+    parts = [type(source), job.collate, job.worker_init, sorted(job.env.items()), start, key]
+    if key is None:
+        parts += [source.target, source.args, source.kwargs]
+    else:
+        thing = callback_of(source)
+        thing = thing.func if isinstance(thing, functools.partial) else getattr(thing, "__func__", thing)
+        parts.append(thing if isinstance(thing, type | str) else getattr(thing, "__code__", type(thing)))
+    if isinstance(source, Callback | Streams):
+        parts.append({name: value for name, value in vars(source).items() if name != "fn"})
+    try:
+        return _Freezer(trusting=key is not None).freeze(parts, 0)
+    except _Unknown:
+        return None
+
+
+class _Freezer:
+    """With a key, the user vouches for objects that cannot be looked into, if they are the same objects."""
+
+    def __init__(self, *, trusting: bool) -> None:
+        self._trusting = trusting
+        self._parts = 0
+        self._functions: set[int] = set()
+
+    def freeze(self, value: Any, depth: int) -> Hashable:
+        cls = type(value)
+        self._parts += 1
+        if cls in IMMUTABLE or cls is range or isinstance(value, pathlib.PurePath):
+            return cls, value
+        if isinstance(value, type | types.ModuleType | types.CodeType) or id(value) in self._functions:
+            return _Same(getattr(value, "__code__", value) if cls is types.FunctionType else value)
+        if self._parts < _MAX_PARTS and depth < _MAX_DEPTH and (inner := self._inside(value)) is not None:
+            return cls, tuple([self.freeze(part, depth + 1) for part in inner])
+        if self._trusting or cls is types.BuiltinFunctionType:
+            return _Same(value)
+        raise _Unknown
+
+    def _inside(self, value: Any) -> list[Any] | None:
+        cls = type(value)
+        if cls in (list, tuple, dict) and len(value) < _MAX_PARTS:
+            return [*value, *value.values()] if cls is dict else list(value)
+        if cls is functools.partial:
+            return [value.func, value.args, value.keywords]
+        if cls is types.MethodType:
+            return [value.__func__, value.__self__]
+        if cls is not types.FunctionType:
+            return None
+        self._functions.add(id(value))
+        try:
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        except ValueError:
+            return None
+        # A script's globals are its arguments, as in `for split in splits`. A module's are part of its code.
+        names = global_names(value) if value.__module__ == "__main__" else ()
+        return [
+            value.__code__,
+            cells,
+            value.__defaults__,
+            value.__kwdefaults__,
+            *map(value.__globals__.get, names),
+        ]

@@ -1,0 +1,224 @@
+"""The public Loader."""
+
+import math
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NoReturn, Self
+
+from stoker.options import Options
+from stoker.reader import END, Reader
+from stoker_protocol import arguments
+
+
+class Loader:
+    """Runs a source's callbacks on workers, and yields its batches in order.
+
+    Construction takes a snapshot of the source, starts set-up in the background, and returns.
+    docs/reference.md has the details of every argument.
+
+    Args:
+        source: An object with `__len__` and `__getitem__`, an iterable, a generator function, or a
+            `Callback`, `Map`, `Streams` or `Factory`.
+        batch_size: Samples a batch in this process. None yields the source's items as they are.
+        shuffle: Permute an indexed source anew in each epoch.
+        seed: Drives the shuffle, and every generator that a callback draws from.
+        drop_last: Drop the last step unless it is full on every rank.
+        sampler: An iterable of keys, which runs in the trainer.
+        batch_sampler: An iterable of lists of keys.
+        steps: Batches an epoch, or `math.inf`. The source repeats.
+        shard: `(rank, world_size)`, or "auto".
+        even: Give all ranks as many batches, repeating a sample if it takes that.
+        collate: "stack", "pad", "list", "concat", or a function of the list of samples.
+        to: The kind of array in a batch.
+        device: Where those arrays lie.
+        cluster: Where the workers run; by default, on this machine.
+        workers: Executors on this machine; by default, this rank's share of the cores. 0 runs inline.
+        start: How workers get the source: "fork", "spawn" or "auto".
+        prefetch: Batches made ahead; automatic by default.
+        memory: The limit on prefetched batches, in bytes.
+        key: Your name for this exact source, under which loaders share its set-up.
+        name: The label in logs and errors.
+        env: Environment variables for the workers.
+        worker_init: Called in each executor before its first sample.
+        sample_timeout: Seconds that a sample may take before its executor is killed.
+        on_error: For exceptions from the callback: "raise", "skip" or "replace".
+        max_errors: Samples that one pass over the source may skip or replace.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int | None = 1,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
+        steps: int | float | None = None,
+        shard: Sequence[int] | Literal["auto"] | None = None,
+        even: bool = True,
+        collate: Literal["stack", "pad", "list", "concat"] | Callable[[Any], Any] = "stack",
+        to: str = "numpy",
+        device: Any = None,
+        cluster: Any = None,
+        workers: int | None = None,
+        start: Literal["auto", "fork", "spawn"] = "auto",
+        prefetch: int | None = None,
+        memory: int | None = None,
+        key: str | None = None,
+        name: str | None = None,
+        env: Mapping[str, str] | None = None,
+        worker_init: Callable[[], object] | None = None,
+        sample_timeout: float | None = None,
+        on_error: Literal["raise", "skip", "replace"] = "raise",
+        max_errors: int = 100,
+    ) -> None:
+        given = {argument: value for argument, value in locals().items() if argument != "self"}
+        self._reader = Reader(Options(**given))
+        self._finalizer = weakref.finalize(self, self._reader.close)
+        self._live: weakref.ref[_Iterator] | None = None
+        self._moved = False  # by set_epoch or load_state_dict, since the live iterator began
+        self._prefetching = False
+
+    @property
+    def epoch(self) -> int:
+        """The epoch being iterated, or the one chosen by `set_epoch` or `load_state_dict`."""
+        return self._reader.progress.epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        """Begins the next epoch if the last iterator yielded a batch, and ends that iterator."""
+        with self._reader.lock:
+            self._reader.check()
+            iterator = _Iterator(self)
+            self._live, self._moved, self._prefetching = weakref.ref(iterator), False, True
+            self._reader.begin()
+            return iterator
+
+    def __len__(self) -> int:
+        """Batches an epoch on this rank. Waits for set-up if only set-up can tell."""
+        return self._reader.length()
+
+    def __bool__(self) -> bool:
+        """So that `if loader:` neither waits for a length nor fails for want of one."""
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next `iter()` start this epoch, or go on from a restored position in it."""
+        epoch = arguments.integer("epoch", epoch, 0)
+        reader = self._reader
+        with reader.lock:
+            reader.check()
+            for sampler in (reader.options.sampler, reader.options.batch_sampler):
+                for owner in (sampler, getattr(sampler, "sampler", None)):
+                    if callable(getattr(owner, "set_epoch", None)):
+                        owner.set_epoch(epoch)  # type: ignore[union-attr]
+                        break
+            self._moved = not reader.progress.used
+            reader.progress.set_epoch(epoch)
+            self._aim_ahead()
+
+    def start_async_prefetch(self) -> None:
+        """Starts making batches, and returns at once. With a sampler, batches start at `iter()`."""
+        with self._reader.lock:
+            self._reader.check()
+            self._prefetching = True
+            self._aim_ahead()
+
+    def block_till_ready_async_prefetch(self, timeout: float | None = None) -> None:
+        """Waits for set-up and the first batch, or for `prefetch` batches if you set that.
+
+        Raises TimeoutError after `timeout` seconds; prefetch goes on.
+        """
+        seconds = math.inf if timeout is None else arguments.seconds("timeout", timeout, zero=True)
+        deadline = time.monotonic() + seconds
+        reader = self._reader
+        with reader.lock:
+            self.start_async_prefetch()
+            reader.feed.wait_for_set_up(deadline)
+            iterating = self._iterating()
+            place = reader.progress.place if iterating else reader.progress.upcoming()
+            if reader.options.workers and not place.over and (iterating or not reader.options.sampled):
+                reader.aim(place)
+                reader.feed.wait_for_batches(reader.options.prefetch or 1, deadline)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A small JSON-safe record of the batches that you have taken."""
+        return self._reader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next `iter()` go on from `state`. Raises StateError for one from another source."""
+        reader = self._reader
+        with reader.lock:
+            reader.check()
+            used = reader.progress.used
+            reader.load_state_dict(state)
+            self._live, self._moved = None if used else self._live, True
+            self._aim_ahead()
+
+    def refresh(self) -> None:
+        """Takes a new snapshot of the source and sets it up again. The position is kept."""
+        with self._reader.lock:
+            self._reader.check()
+            self._reader.refresh()
+            self._aim_ahead()
+
+    def stats(self) -> dict[str, Any]:
+        """Counts, times and sizes; see docs/reference.md. It never waits, and any thread may call it."""
+        return self._reader.stats()
+
+    def close(self) -> None:
+        """Stops the workers. Batches that you hold stay valid."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        options = self._reader.options
+        return f"<stoker.Loader {options.name!r}, batch_size={options.batch_size}, workers={options.workers}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a stoker.Loader cannot be pickled or copied: save its state_dict() instead")
+
+    def _iterating(self) -> bool:
+        """Whether an iterator may yet ask for more of the current epoch."""
+        return bool(self._live and self._live()) and not self._moved and not self._reader.progress.place.over
+
+    def _aim_ahead(self) -> None:
+        """Points prefetch at what the next `iter()` will want."""
+        reader = self._reader
+        if self._prefetching and not reader.options.sampled and not self._iterating():
+            reader.aim(reader.progress.upcoming())
+
+    def _next(self, iterator: "_Iterator") -> Any:
+        reader = self._reader
+        with reader.lock:
+            reader.check()
+            if self._live is None or self._live() is not iterator:
+                raise StopIteration
+            if self._moved:
+                self._moved = False
+                reader.begin()
+            batch = reader.next()
+            if batch is END:
+                self._live = None
+                raise StopIteration
+            return batch
+
+
+class _Iterator:
+    """One epoch. It keeps its loader open."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        return self._loader._next(self)

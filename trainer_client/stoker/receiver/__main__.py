@@ -1,0 +1,15 @@
+"""The script that starts a receiver: `__main__.py CHANNEL TRAINER_PID MEMORY_BUDGET PATH...`."""
+
+import os
+import sys
+import types
+
+if __name__ == "__main__":
+    numbers, sys.path[:] = sys.argv[1:4], sys.argv[4:]
+    # A bare package in place of `stoker`, whose own imports would triple the time to start.
+    package = sys.modules["stoker"] = types.ModuleType("stoker")
+    package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
+
+    from stoker.receiver.process import main
+
+    main(*map(int, numbers))

@@ -1,0 +1,44 @@
+"""A batch in the making, and when its tasks' results decide it."""
+
+from dataclasses import dataclass, field
+
+from stoker.receiver.messages import Cursor
+from stoker_protocol.messages import Done, Fault, Layout, Slot, Task
+from stoker_protocol.orders import Order
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    number: int
+    order: Order | None
+    after: Cursor
+    repeated: int = 0
+    layout: Layout | None = None
+    slot: Slot | None = None
+    spare: Slot | None = None  # for the task that collates
+    slots: list[Slot] = field(default_factory=list)  # all that it holds
+    inline: int = 0  # bytes that it takes outside the ring
+    tasks: list[Task] = field(default_factory=list)  # in row order
+    results: dict[int, Done] = field(default_factory=dict)  # by task
+    running: int = 0  # tasks that are with the worker, and so may write to its slots
+    crashes: dict[int, int] = field(default_factory=dict)  # by row
+    collating: bool = False
+    forgiven: list[Fault] = field(default_factory=list)
+    ended: bool = False
+    outcome: list[Done] | None = None  # the results that make the delivery
+    gone: bool = False  # delivered or dropped
+
+    def deciding(self) -> list[tuple[Task, Done]] | None:
+        """The results up to the first that failed or met the source's end. None while any is missing.
+
+        Later rows are not waited for: they may hang, and they cannot change the outcome.
+        """
+        found = []
+        for task in self.tasks:
+            done = self.results.get(task.id)
+            if done is None:
+                return None
+            found.append((task, done))
+            if done.fault or done.ended:
+                break
+        return found

@@ -1,0 +1,81 @@
+"""What the next batches will cost and look like, judged by the last ones; and how far ahead to work."""
+
+from stoker.receiver.messages import Settings
+from stoker_protocol.messages import INLINE_BYTES, Done, Form, Layout, Task
+from stoker_protocol.orders import segment_bounds
+
+# Long enough that a task's messages cost under 1%, and short enough to even out skew.
+TASK_SECONDS = 0.025
+_LEAST_TASK_SECONDS = 0.001
+_HEADROOM = 1.25
+_PICKLE_BYTES = 4096
+# Small batches are worth a deep window from the start: a slow sample cannot be hidden after it has come.
+_CHEAP_BYTES = 128 << 20
+_CHEAP_BATCHES = 64
+MAX_WINDOW = 1024
+
+
+class Forecast:
+    def __init__(self, settings: Settings) -> None:
+        self._workers = settings.workers
+        self._prefetch = settings.prefetch
+        self._widened = 0
+        self._seen: Layout | None = None
+        self._row_bytes: dict[Form, float] = {}
+        self.row_seconds: float | None = None
+        self.layout: Layout | None = None
+        self.window = settings.prefetch or 2 * settings.workers + 2
+
+    def learn(self, task: Task, done: Done) -> None:
+        if done.form is Form.ROWS:
+            self._seen = task.layout
+        elif done.layout is not None:
+            # Trust the first layout, and after that one that shows up twice running.
+            self.layout = done.layout if self._seen in (None, done.layout) else None
+            self._seen = done.layout
+        if done.count:
+            rows = task.stop - task.first
+            # The largest of late, since a blob that outgrows its slot costs an extra copy.
+            self._row_bytes[done.form] = max(done.size / rows, 0.98 * self._row_bytes.get(done.form, 0))
+        if task.parts is None and not done.ended and done.fault is None:
+            seconds = done.seconds / (task.stop - task.first)
+            before = seconds if self.row_seconds is None else self.row_seconds
+            self.row_seconds = before + (seconds - before) / 4
+
+    def spare(self, form: Form, rows: int) -> int:
+        """The bytes to reserve for a blob; 0 for one that will fit its message."""
+        per_row = self._row_bytes.get(form)
+        if per_row is None and form is not Form.ROWS:
+            per_row = self._row_bytes.get(Form.BATCH if form is Form.SAMPLES else Form.SAMPLES)
+        size = (per_row or 0) * rows
+        return 0 if size <= INLINE_BYTES * 0.9 else int(size * _HEADROOM) + _PICKLE_BYTES
+
+    def inline(self, rows: int) -> int:
+        """The bytes of a batch that needs no slot."""
+        return int(self._row_bytes.get(Form.BATCH, 0) * rows)
+
+    def cut(self, rows: int) -> tuple[int, ...]:
+        """Where a batch's tasks start, and its end. Until samples have been timed, they are taken as slow."""
+        bounds = segment_bounds(rows)
+        if self.row_seconds is None:
+            return bounds
+        seconds = self.row_seconds * rows
+        to_fill_pool = min(-(-self._workers // self.window), int(seconds / _LEAST_TASK_SECONDS))
+        segments = len(bounds) - 1
+        tasks = max(to_fill_pool, int(seconds / TASK_SECONDS) + 1) if self._workers > 1 else 1
+        tasks = min(tasks, segments)
+        return tuple([bounds[i * segments // tasks] for i in range(tasks + 1)])
+
+    def fit_window(self, tasks: int, size: int) -> None:
+        """For batches of so many tasks and bytes."""
+        if self._prefetch is None and self.row_seconds is not None:
+            busy = -(-3 * self._workers // (2 * tasks)) + 2
+            cheap = min(max(_CHEAP_BATCHES, 8 * self._workers), _CHEAP_BYTES // max(size, 1))
+            self.window = max(busy, cheap, self._widened)
+
+    def widen(self) -> bool:
+        """False if the window cannot grow."""
+        if self._prefetch is not None or self.window >= MAX_WINDOW:
+            return False
+        self.window = self._widened = min(MAX_WINDOW, self.window * 3 // 2)
+        return True

@@ -1,0 +1,138 @@
+"""The receiver's side of one feed: joins a scheduler to its ring, its trainer and its worker."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from stoker.receiver import rules
+from stoker.receiver.messages import Gauge, Seek, Settings, Supply, Took, ToReceiver, ToTrainer, Waiting
+from stoker.receiver.plans import Counted, Supplied
+from stoker.receiver.ring import Ring
+from stoker.receiver.scheduler import Scheduler
+from stoker.receiver.streams import StreamScheduler
+from stoker_protocol import shared_memory
+from stoker_protocol.messages import (
+    Broken,
+    Done,
+    Fault,
+    Kind,
+    Lost,
+    Ready,
+    Report,
+    Returned,
+    SourceInfo,
+    Task,
+)
+
+_feeds = itertools.count()
+
+
+class Worker(Protocol):
+    """Where tasks go. Each comes back through `Intake.from_worker` as a Done, Lost or Returned."""
+
+    def submit(self, task: Task) -> None: ...
+    def cancel(self, feed: int) -> None: ...
+    def oldest_running(self, feed: int) -> tuple[Task, int, float] | None: ...
+
+
+class Intake:
+    """Call `advance` after one or more events. `ring_fd` stays the caller's."""
+
+    def __init__(
+        self, settings: Settings, ring_fd: int, worker: Worker, send: Callable[[ToTrainer], None]
+    ) -> None:
+        self.feed = next(_feeds)
+        self.scheduler: Scheduler | None = None
+        self._settings = settings
+        self._fd = ring_fd
+        self._worker = worker
+        self._send = send
+        self._ring = Ring(settings.memory)
+        self._file_size = os.fstat(ring_fd).st_size
+        self._gauges = shared_memory.map_file(ring_fd, shared_memory.PAGE).cast("q")
+        self._supplied = Supplied()
+        self._early: list[ToReceiver] = []  # from before the end of set-up
+
+    def from_trainer(self, message: ToReceiver) -> None:
+        scheduler = self.scheduler
+        if not isinstance(message, Seek | Supply | Took):
+            running = self._worker.oldest_running(self.feed)
+            self._send(Waiting(running[0].order, *running[1:]) if running else Waiting())
+        elif scheduler is None:
+            self._early = [message] if isinstance(message, Seek) else [*self._early, message]
+        elif isinstance(message, Took):
+            scheduler.took(message.count, message.released)
+        elif isinstance(message, Supply):
+            self._supplied.supply(message)
+        else:
+            scheduler.seek(message.run, message.cursor)
+            self._worker.cancel(self.feed)
+
+    def from_worker(self, report: Report, fds: list[int]) -> None:
+        scheduler = self.scheduler
+        if isinstance(report, Ready):
+            self._ready(report.info)
+        elif not isinstance(report, Done | Lost | Returned):
+            self._send(report)
+        elif scheduler is None:
+            raise AssertionError("a result came before any task")
+        elif isinstance(report, Done):
+            if fds:
+                self._move_in(scheduler, report, fds[0])
+            scheduler.done(report)
+        elif isinstance(report, Lost):
+            scheduler.lost(report)
+            self._gauges[Gauge.RESTARTS] = scheduler.restarts
+        else:
+            scheduler.returned(report.task)
+
+    def advance(self) -> None:
+        scheduler, gauges = self.scheduler, self._gauges
+        if scheduler is None:
+            return
+        tasks, deliveries = scheduler.advance()
+        self._fit_file()
+        gauges[Gauge.WINDOW] = scheduler.forecast.window
+        gauges[Gauge.RING_BYTES] = self._ring.used + self._ring.warm
+        gauges[Gauge.DELIVERED] = scheduler.delivered
+        gauges[Gauge.RUN] = scheduler.run
+        for task in tasks:
+            self._worker.submit(task)
+        for delivery in deliveries:
+            self._send(delivery)
+
+    def _ready(self, info: SourceInfo) -> None:
+        settings = self._settings
+        if objection := rules.late_objection(settings, info):
+            self._send(Broken(Fault(f"does not fit this loader: {objection}")))
+            return
+        if info.kind is Kind.STREAMS:
+            self.scheduler = StreamScheduler(self.feed, settings, info.streams, self._ring)
+        else:
+            plan = self._supplied if settings.supplied else Counted(settings, info)
+            self.scheduler = Scheduler(self.feed, settings, plan, self._ring, splittable=not info.whole)
+        self._gauges[Gauge.READY_AT] = time.monotonic_ns()
+        self._send(Ready(info))
+        while self._early:
+            self.from_trainer(self._early.pop(0))
+
+    def _move_in(self, scheduler: Scheduler, done: Done, fd: int) -> None:
+        """Copies a spilled blob into the ring."""
+        slot = done.blob = scheduler.spill_slot(done.task, done.size)
+        self._fit_file()
+        os.lseek(self._fd, slot.offset, os.SEEK_SET)
+        moved = 0
+        while moved < done.size:
+            moved += os.sendfile(self._fd, fd, moved, done.size - moved)
+        os.close(fd)
+
+    def _fit_file(self) -> None:
+        ring = self._ring
+        while ring.shed:
+            slot = ring.shed.pop()
+            shared_memory.punch(self._fd, slot.offset, slot.size)
+        if ring.end > self._file_size:
+            self._file_size = sum(shared_memory.region_of(ring.end - 1))
+            os.ftruncate(self._fd, self._file_size)

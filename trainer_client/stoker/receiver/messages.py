@@ -1,0 +1,139 @@
+"""The messages between the training process and its receiver."""
+
+import enum
+
+from stoker_protocol.messages import Blob, Broken, Fault, Form, Layout, Notice, Ready, Slot
+from stoker_protocol.orders import Keys, Mark, Order, Recipe, Record
+
+
+class Settings(Record):
+    """A loader's arguments, as far as the receiver needs them."""
+
+    recipe: Recipe
+    drop_last: bool
+    rank: int
+    world: int  # 1 unless `shard` was given
+    unsharded_ranks: int  # the size of a multi-rank run that gave no `shard`, else 1
+    even: bool
+    has_steps: bool
+    sampled: bool  # there is a sampler or a batch sampler
+    supplied: bool  # the trainer sends keys
+    length: int | None  # what the trainer takes the source's length to be
+    workers: int
+    prefetch: int | None
+    memory: int
+    largest_batch: int  # bytes
+    sample_timeout: float | None
+
+
+class Tail(Record):
+    """The short end of a stream, which follows its mark, and of which `used` items have been delivered."""
+
+    stream: int
+    rows: int
+    used: int = 0
+
+
+class Cursor(Record):
+    """A place between two batches."""
+
+    lap: int = 0
+    position: int = 0
+    # For streams:
+    turn: int = 0  # the next batch is from the first live stream that has at least this index
+    marks: dict[int, Mark] = {}  # noqa: RUF012 (msgspec copies it). In a Delivery, only those that changed
+    tails: tuple[Tail, ...] = ()
+
+
+class Gauge(enum.IntEnum):
+    """Words in the ring's first page. The receiver writes them, and the trainer reads them without asking."""
+
+    WINDOW = 0
+    RUN = 1
+    DELIVERED = 2  # in that run
+    RING_BYTES = 3
+    RESTARTS = 4
+    READY_AT = 5  # time.monotonic_ns
+
+
+class OpenJob(Record):
+    """Trainer to receiver, with the channel to the job's snapshot."""
+
+    job: int
+    fresh: bool
+
+
+class CloseJob(Record):
+    """Trainer to receiver."""
+
+    job: int
+
+
+class OpenFeed(Record):
+    """Trainer to receiver, with the feed's own channel and its ring. Hanging up that channel closes it."""
+
+    job: int
+    settings: Settings
+
+
+class Seek(Record):
+    """Trainer to receiver: drop what was prefetched, and begin a new run of deliveries at `cursor`."""
+
+    run: int
+    cursor: Cursor
+
+
+class Supply(Record):
+    """Trainer to receiver: the next batch's keys. Without any, it stands for the end of a lap."""
+
+    keys: Keys | None
+    after: Cursor
+    repeated: int = 0
+
+
+class Took(Record):
+    """Trainer to receiver: the user took `count` more deliveries, and let go of the slots at these offsets."""
+
+    count: int
+    released: list[int]
+
+
+class Why(Record):
+    """Trainer to receiver: what is the next batch waiting for?"""
+
+
+class Delivery(Record):
+    """Receiver to trainer, in order. Its slots are the trainer's until a Took releases them.
+
+    It ends its lap if `after` is in the next one.
+    """
+
+    run: int
+    after: Cursor
+    form: Form = Form.NOTHING
+    order: Order | None = None
+    count: int = 0
+    size: int = 0
+    repeated: int = 0
+    layout: Layout | None = None
+    slot: Slot | None = None
+    blobs: list[Blob] = []  # noqa: RUF012
+    fault: Fault | None = None
+    forgiven: list[Fault] = []  # noqa: RUF012
+    full: bool = False  # nothing more is made until the user takes a batch
+
+    def slots(self) -> list[Slot]:
+        return [slot for slot in (self.slot, *self.blobs) if isinstance(slot, Slot)]
+
+
+class Waiting(Record):
+    """Receiver to trainer, in answer to Why: the oldest running task, if there is one."""
+
+    order: Order | None = None
+    row: int = 0
+    seconds: float = 0.0
+
+
+Control = OpenJob | CloseJob | OpenFeed
+ToReceiver = Seek | Supply | Took | Why
+ToTrainer = Delivery | Ready | Broken | Notice | Waiting

@@ -1,0 +1,92 @@
+"""Who has which slot of a ring. It only counts: its owner sizes the file, and punches what it sheds."""
+
+from collections import defaultdict
+
+from stoker_protocol.messages import Slot
+from stoker_protocol.shared_memory import PAGE, region_of
+
+_SPARE_SLOTS = 128
+
+
+def slot_size(size: int) -> int:
+    """One of eight sizes for each doubling, so that batches of varying size can reuse each other's slots."""
+    step = max(PAGE, 1 << max(0, size.bit_length() - 4))
+    return max(1, -(-size // step)) * step
+
+
+class Ring:
+    """A slot is in use, lent to the user, warm (free, with its pages) or cold (free, without them).
+
+    Warm slots save a page fault for every 4 KiB. They fill what slots in use leave of `limit`.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+        self.warm = 0
+        self.end = PAGE  # the first page has the gauges
+        self.shed: list[Slot] = []  # whose pages the owner must give back, before it sends more tasks
+        self._holders: dict[int, int] = {}
+        self._lent: dict[int, Slot] = {}
+        self._warm: list[Slot] = []  # the one freed last, and so the likeliest to be in cache, comes last
+        self._cold: defaultdict[int, list[Slot]] = defaultdict(list)
+
+    def allocate(self, size: int) -> Slot:
+        """Never refuses: the scheduler decides what may exceed the limit."""
+        size = slot_size(size)
+        slot = self._take_warm(size) or (self._cold[size].pop() if self._cold[size] else self._extend(size))
+        self._holders[slot.offset] = 1
+        self.used += slot.size
+        self._trim(0)
+        return slot
+
+    def share(self, slot: Slot) -> None:
+        """It takes one more `free`."""
+        self._holders[slot.offset] += 1
+
+    def free(self, slot: Slot) -> None:
+        self._holders[slot.offset] -= 1
+        if not self._holders[slot.offset]:
+            self._leave_budget(slot)
+            self._keep_warm(slot)
+
+    def lend(self, slot: Slot) -> None:
+        self._leave_budget(slot)
+        self._lent[slot.offset] = slot
+
+    def take_back(self, offset: int) -> None:
+        self._keep_warm(self._lent.pop(offset))
+
+    def _leave_budget(self, slot: Slot) -> None:
+        del self._holders[slot.offset]
+        self.used -= slot.size
+
+    def _take_warm(self, size: int) -> Slot | None:
+        for index in range(len(self._warm) - 1, -1, -1):
+            found = self._warm[index].size
+            if found == size or (size < found <= 2 * size and self.used + found <= self.limit):
+                self.warm -= found
+                return self._warm.pop(index)
+        return None
+
+    def _keep_warm(self, slot: Slot) -> None:
+        self._warm.append(slot)
+        self.warm += slot.size
+        # The next batch is about to want this one, even if a batch alone is over the limit.
+        self._trim(keep=0 if self.used else 1)
+
+    def _trim(self, keep: int) -> None:
+        """Spare slots beyond _SPARE_SLOTS are what a user let go of all at once, or of a size gone by."""
+        while len(self._warm) > keep and (
+            self.used + self.warm > self.limit or len(self._warm) > len(self._holders) + _SPARE_SLOTS
+        ):
+            slot = self._warm.pop(0)
+            self.warm -= slot.size
+            self._cold[slot.size].append(slot)
+            self.shed.append(slot)
+
+    def _extend(self, size: int) -> Slot:
+        while self.end + size > sum(region_of(self.end)):
+            self.end = sum(region_of(self.end))
+        self.end += size
+        return Slot(self.end - size, size)

@@ -1,0 +1,45 @@
+"""Which arguments go with which kind of source. Checked at construction, or after set-up for a Factory."""
+
+from stoker.receiver.messages import Settings
+from stoker_protocol.messages import Kind, SourceInfo
+
+
+def objection(settings: Settings, info: SourceInfo) -> str | None:
+    recipe, kind = settings.recipe, info.kind
+    if kind is not Kind.INDEXED:
+        if recipe.shuffle:
+            return (
+                "shuffle=True needs an indexed source, with __len__ and __getitem__: others keep their order"
+            )
+        if settings.sampled:
+            return "a sampler or batch_sampler needs an indexed source, with __getitem__"
+    if settings.unsharded_ranks > 1 and not settings.sampled and kind is not Kind.CALLBACK:
+        return (
+            f"shard is missing in a run of {settings.unsharded_ranks} ranks, so each would get the same samples. "
+            'Pass shard="auto", or shard=(0, 1) if the source shards itself or all ranks should get everything'
+        )
+    if kind is Kind.STREAMS:
+        if recipe.on_error != "raise":
+            return (
+                "on_error does not apply to a stream, which cannot go on after an exception: use stoker.Map"
+            )
+        if settings.world > 1 and settings.even and not settings.has_steps:
+            return "streams differ in length, so with several ranks they need steps, or even=False"
+        if settings.has_steps and info.streams < settings.world:
+            return (
+                f"shard leaves a rank without a stream, as there are {info.streams} for {settings.world} ranks. "
+                "Use stoker.Streams with a larger count, or shard=(0, 1) if the source shards itself"
+            )
+    return None
+
+
+def late_objection(settings: Settings, info: SourceInfo) -> str | None:
+    """Once the source's length is known for sure."""
+    if info.kind is Kind.INDEXED and info.length is None and not settings.sampled:
+        return "source has __getitem__ but no __len__: add that, or pass a sampler"
+    if settings.length is not None and info.length is not None and settings.length != info.length:
+        return (
+            f"its length is {info.length} on the worker, but {settings.length} in the trainer. "
+            "Is the Factory's length wrong, or is its key in use for another source?"
+        )
+    return objection(settings, info)

@@ -1,0 +1,288 @@
+"""Turns a plan into tasks, and their results into deliveries in order.
+
+A pure state machine: call an event method, then `advance` for the tasks to send and the batches to deliver.
+
+    admitted --tasks done--> all rows in place, or one whole batch ----------------> decided --oldest--> delivered
+                       \\--> loose samples --a task collates them--> finished batch --/
+
+Space is reserved in batch order at admission, and a retried task keeps its space. No slot is freed while a
+task that was given it is still with the worker.
+"""
+
+import itertools
+from collections import deque
+
+from msgspec.structs import replace
+
+from stoker.receiver.batch import Batch
+from stoker.receiver.forecast import Forecast
+from stoker.receiver.messages import Cursor, Delivery, Settings
+from stoker.receiver.plans import Entry, Plan
+from stoker.receiver.ring import Ring, slot_size
+from stoker_protocol.messages import COLLATING, Done, Fault, Form, Layout, Lost, Part, Slot, Task
+from stoker_protocol.orders import Order
+
+MAX_CRASHES = 3
+# Tasks are sent this far ahead of the executors, so that none waits for the receiver.
+_CREDIT_SECONDS = 0.01
+
+
+class Scheduler:
+    def __init__(self, feed: int, settings: Settings, plan: Plan, ring: Ring, *, splittable: bool) -> None:
+        self.forecast = Forecast(settings)
+        self.run = 0  # none yet
+        self.delivered = 0  # in this run
+        self.restarts = 0
+        self._feed = feed
+        self._settings = settings
+        self._plan = plan
+        self._ring = ring
+        self._splittable = splittable
+        self._largest_batch = settings.largest_batch
+        self._numbers = itertools.count()
+        self._task_ids = itertools.count()
+        self._next: Entry | None = None  # planned, and waiting for room
+        self._batches: deque[Batch] = deque()
+        self._untaken: deque[tuple[list[Slot], int]] = deque()  # each delivery's slots and inline bytes
+        self._running: dict[int, tuple[Batch, Task]] = {}
+        self._inline = 0
+        self._credit = settings.workers
+        self._full = False
+        self._tasks: list[Task] = []
+        self._deliveries: list[Delivery] = []
+
+    def seek(self, run: int, cursor: Cursor) -> None:
+        self.run, self.delivered = run, 0
+        self.took(len(self._untaken), [])  # the trainer releases them as it comes across them
+        self._restart(cursor)
+
+    def took(self, count: int, released: list[int]) -> None:
+        for _ in range(count):
+            slots, inline = self._untaken.popleft()
+            self._inline -= inline
+            for slot in slots:
+                self._ring.lend(slot)
+        for offset in released:
+            self._ring.take_back(offset)
+
+    def spill_slot(self, task: int, size: int) -> Slot:
+        """Room for a blob that outgrew what its task had."""
+        return self._reserve(self._running[task][0], size)
+
+    def done(self, done: Done) -> None:
+        batch, task = self._back(done.task)
+        self.forecast.learn(task, done)
+        if batch.gone or batch.outcome is not None:
+            return
+        if task.parts is not None:
+            batch.outcome = [done]
+        elif not batch.collating:
+            batch.results[task.id] = done
+            if results := batch.deciding():
+                self._decide(batch, results)
+
+    def lost(self, lost: Lost) -> None:
+        self.restarts += 1
+        batch, task = self._running[lost.task]
+        crashes = batch.crashes[lost.row] = batch.crashes.get(lost.row, 0) + 1
+        if batch.gone:
+            self._back(task.id)
+        elif crashes < MAX_CRASHES:
+            self._tasks.append(task)
+        else:
+            if lost.row >= 0:
+                subject = "was"
+            else:
+                subject = (
+                    f"is the first of a batch {'whose collate' if lost.row == COLLATING else 'that'} was"
+                )
+            summary = f"{subject} running at {crashes} crashes. The last time, its executor {lost.how}"
+            row = lost.row if lost.row >= 0 else task.first
+            self.done(Done(task.id, fault=Fault(summary, lost.traceback, row=row)))
+
+    def returned(self, task: int) -> None:
+        self._back(task)
+
+    def advance(self) -> tuple[list[Task], list[Delivery]]:
+        if self.run:
+            self._deliver_decided()
+            while self._admit():
+                self._deliver_decided()
+        tasks, deliveries = self._tasks, self._deliveries
+        self._tasks, self._deliveries = [], []
+        if deliveries:
+            deliveries[-1].full = self._full and not self._batches
+        return tasks, deliveries
+
+    def held_up_by(self) -> int | None:
+        """The number of the batch that idles executors by filling the window, while the trainer runs short."""
+        idle = len(self._running) < self._parallelism()
+        short = len(self._untaken) <= self.forecast.window // 4
+        window_full = len(self._batches) + len(self._untaken) >= self.forecast.window
+        return self._batches[0].number if idle and short and window_full and self._batches else None
+
+    def _parallelism(self) -> int:
+        return self._settings.workers
+
+    def _restart(self, cursor: Cursor) -> None:
+        while self._batches:
+            self._drop(self._batches.pop())
+        self._next = None
+        self._plan.seek(cursor)
+
+    def _has_credit(self) -> bool:
+        return len(self._running) < self._credit
+
+    def _admit(self) -> bool:
+        ahead = len(self._batches) + len(self._untaken)
+        self._full = ahead >= self.forecast.window
+        if self._full or not self._has_credit():
+            return False
+        entry = self._next = self._next or self._plan.next()
+        if entry is None:
+            return False
+        batch = Batch(next(self._numbers), *entry)
+        if entry.order is None:
+            batch.outcome = []
+        elif not self._give_tasks(batch, entry.order, must=not ahead):
+            self._full = True
+            return False
+        self._next = None
+        self._batches.append(batch)
+        return True
+
+    def _give_tasks(self, batch: Batch, order: Order, *, must: bool) -> bool:
+        """False, with nothing done, if the batch does not fit in memory."""
+        forecast, rows = self.forecast, order.rows
+        cut = list(itertools.pairwise(forecast.cut(rows))) if self._splittable else [(0, rows)]
+        layout = self._layout_for(order)
+        form = Form.ROWS if layout else Form.SAMPLES if len(cut) > 1 else Form.BATCH
+        spares = [forecast.spare(form, stop - first) for first, stop in cut]
+        in_place = layout.size(rows) if layout else 0
+        collated = forecast.spare(Form.BATCH, rows) if form is Form.SAMPLES else 0
+        size = sum([slot_size(size) for size in (in_place, collated, *spares) if size])
+        inline = 0 if size else forecast.inline(rows)
+        if not must and self._ring.used + self._inline + size + inline > self._ring.limit:
+            return False
+        forecast.fit_window(len(cut), size + inline)
+        self._inline += inline - batch.inline
+        batch.inline, batch.layout = inline, layout
+        batch.slot = self._reserve(batch, in_place) if in_place else None
+        batch.spare = self._reserve(batch, collated) if collated else None
+        batch.tasks = [
+            self._task(batch, order, first, stop, self._reserve(batch, spare) if spare else None)
+            for (first, stop), spare in zip(cut, spares, strict=True)
+        ]
+        if (seconds := batch.tasks[0].seconds) is not None:
+            self._credit = self._settings.workers * min(2 + int(_CREDIT_SECONDS / (seconds + 1e-6)), 32)
+        self._launch(batch)
+        return True
+
+    def _layout_for(self, order: Order) -> Layout | None:
+        """None for a batch over the limit, too: the slow path refuses it."""
+        layout = self.forecast.layout
+        return layout if layout and layout.size(order.rows) <= self._largest_batch else None
+
+    def _launch(self, batch: Batch) -> None:
+        for task in batch.tasks:
+            self._send(batch, task)
+
+    def _task(self, batch: Batch, order: Order, first: int, stop: int, spare: Slot | None) -> Task:
+        per_row = self.forecast.row_seconds
+        seconds = None if per_row is None else per_row * (stop - first)
+        recipe, task_id = self._settings.recipe, next(self._task_ids)
+        return Task(
+            task_id,
+            self._feed,
+            batch.number,
+            recipe,
+            order,
+            first,
+            stop,
+            batch.layout,
+            batch.slot,
+            spare,
+            seconds,
+        )
+
+    def _send(self, batch: Batch, task: Task) -> None:
+        batch.running += 1
+        self._running[task.id] = batch, task
+        self._tasks.append(task)
+
+    def _back(self, task_id: int) -> tuple[Batch, Task]:
+        batch, task = self._running.pop(task_id)
+        batch.running -= 1
+        self._free_if_unused(batch)
+        return batch, task
+
+    def _reserve(self, batch: Batch, size: int) -> Slot:
+        batch.slots.append(self._ring.allocate(size))
+        return batch.slots[-1]
+
+    def _decide(self, batch: Batch, results: list[tuple[Task, Done]]) -> None:
+        order, last = results[0][0].order, results[-1][1]
+        forms = {done.form for _, done in results}
+        if Form.UNSPLITTABLE in forms:
+            self._splittable = False
+            self._give_tasks(batch, order, must=True)
+            return
+        batch.forgiven = [fault for _, done in results for fault in done.forgiven]
+        batch.ended = last.ended
+        if last.fault or Form.BATCH in forms:
+            batch.outcome = [last]
+        elif forms == {Form.ROWS}:
+            batch.outcome = [done for _, done in results]
+        elif forms == {Form.NOTHING} or (last.ended and self._settings.drop_last):
+            batch.outcome = []
+        else:
+            self._collate(
+                batch, order, [Part(t.first, t.stop, d.form, d.blob) for t, d in results if d.count]
+            )
+
+    def _collate(self, batch: Batch, order: Order, parts: list[Part]) -> None:
+        batch.collating = True
+        if batch.spare is None and (size := self.forecast.spare(Form.BATCH, order.rows)):
+            if self._ring.used + size <= self._ring.limit or batch is self._batches[0]:
+                batch.spare = self._reserve(batch, size)
+        task = self._task(batch, order, 0, order.rows, batch.spare)
+        self._send(batch, replace(task, parts=parts, seconds=None))
+
+    def _deliver_decided(self) -> None:
+        while self._batches and self._batches[0].outcome is not None:
+            batch = self._batches.popleft()
+            if batch.ended and batch.order:
+                # A Callback ran out: what was planned after this batch is past its end.
+                batch.after = Cursor(batch.order.lap + 1)
+                self._restart(batch.after)
+            self._deliver(batch)
+
+    def _deliver(self, batch: Batch) -> None:
+        delivery = Delivery(self.run, batch.after, forgiven=batch.forgiven)
+        for done in batch.outcome or ():
+            delivery.form, delivery.fault = done.form, done.fault
+            delivery.count += done.count
+            delivery.size += done.size
+            if done.blob is not None and done.fault is None:
+                delivery.blobs.append(done.blob)
+        if delivery.form is Form.ROWS and batch.layout:
+            delivery.layout, delivery.slot = batch.layout, batch.slot
+            delivery.size += batch.layout.row_bytes * delivery.count
+        delivery.repeated, delivery.order = batch.repeated, batch.order
+        slots = delivery.slots()
+        batch.slots = [slot for slot in batch.slots if slot not in slots]
+        self._untaken.append((slots, batch.inline))
+        batch.inline = 0
+        self._drop(batch)
+        self.delivered += 1
+        self._deliveries.append(delivery)
+
+    def _drop(self, batch: Batch) -> None:
+        batch.gone = True
+        self._inline -= batch.inline
+        self._free_if_unused(batch)
+
+    def _free_if_unused(self, batch: Batch) -> None:
+        if batch.gone and not batch.running:
+            while batch.slots:
+                self._ring.free(batch.slots.pop())

@@ -1,0 +1,112 @@
+"""The saved form of a loader's place. Every released version of it must go on loading."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stoker.progress import Place
+from stoker.receiver.messages import Cursor, Tail
+from stoker_protocol.arguments import show
+from stoker_protocol.errors import StateError
+from stoker_protocol.orders import Mark
+
+VERSION = 1
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Size = Annotated[int, Meta(ge=1, le=2**24)]
+
+
+class Origin(Struct):
+    """What a state belongs to. None is for what was not known, and matches anything."""
+
+    kind: str | None
+    name: str | None
+    length: int | None
+    streams: int | None
+    key: str | None
+    seed: int
+    shuffle: bool
+    order: str  # what gives the keys: "source", "sampler" or "batch_sampler"
+    shard: list[int] | None  # only for streams
+
+
+class _Stream(Struct, omit_defaults=True):
+    index: Count
+    position: Count = 0
+    reads: list[tuple[Size, Count]] = []
+    digest: Count = 0
+    saved: str | None = None
+    ended: bool = False
+
+
+class _Tail(Struct):
+    index: Count
+    rows: Size
+    used: Count
+
+
+class _State(Struct):
+    version: int
+    origin: Origin
+    epoch: Count
+    step: Count
+    over: bool
+    lap: Count
+    position: Count
+    errors: Count
+    turn: Count
+    streams: list[_Stream]
+    tails: list[_Tail]
+
+
+def save(place: Place, origin: Origin) -> dict[str, Any]:
+    cursor = place.cursor
+    streams = [
+        _Stream(index, mark.position, list(mark.reads), mark.digest, mark.saved, mark.ended)
+        for index, mark in sorted(cursor.marks.items())
+    ]
+    tails = [_Tail(tail.stream, tail.rows, tail.used) for tail in cursor.tails]
+    epoch, step, over, _, errors = place
+    state = _State(
+        VERSION, origin, epoch, step, over, cursor.lap, cursor.position, errors, cursor.turn, streams, tails
+    )
+    # Through JSON, so that the dict equals the one that comes back from a file.
+    return json.loads(json.dumps(msgspec.to_builtins(state)))  # type: ignore[no-any-return]
+
+
+def load(saved: Any) -> tuple[Place, Origin]:
+    if not isinstance(saved, Mapping) or "version" not in saved:
+        raise StateError(f"state must be what state_dict() returned, not {show(saved)}")
+    if saved["version"] != VERSION:
+        raise StateError(
+            f"the state has version {show(saved['version'])}, and this release of Stoker reads version "
+            f"{VERSION}: upgrade Stoker"
+        )
+    try:
+        state = msgspec.convert(saved, _State)
+    except msgspec.ValidationError as error:
+        raise StateError(f"the state is damaged: {error}") from None
+    marks = {s.index: Mark(s.position, tuple(s.reads), s.digest, s.saved, s.ended) for s in state.streams}
+    tails = tuple(Tail(tail.index, tail.rows, tail.used) for tail in state.tails)
+    length = state.origin.length
+    if (
+        len({tail.stream for tail in tails if tail.used < tail.rows}) < len(tails)
+        or any(index >= (state.origin.streams or 0) for index in (*marks, *(tail.stream for tail in tails)))
+        or (state.origin.order == "source" and length is not None and state.position > length)
+    ):
+        raise StateError("the state is damaged: its position lies outside its source")
+    cursor = Cursor(state.lap, state.position, state.turn, marks, tails)
+    return Place(state.epoch, state.step, state.over, cursor, state.errors), state.origin
+
+
+def check(saved: Origin, own: Origin) -> None:
+    for field in Origin.__struct_fields__:
+        theirs, ours = getattr(saved, field), getattr(own, field)
+        if theirs is not None and ours is not None and theirs != ours:
+            what = "source" if field in ("kind", "name", "length", "streams", "key") else "loader"
+            raise StateError(
+                f"the state is from another {what}: its {field} is {show(theirs)}, and this one's is {show(ours)}"
+            )

@@ -1,0 +1,194 @@
+"""Draws keys from a sampler or a Map in the trainer, and cuts them into this rank's batches."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.options import Options
+from stoker.receiver import steps
+from stoker.receiver.messages import Cursor, Settings, Supply
+from stoker_protocol.arguments import show
+from stoker_protocol.errors import SampleError, SourceError
+from stoker_protocol.keys import REPLACEMENTS
+from stoker_protocol.limits import MAX_BATCH_SIZE
+from stoker_protocol.orders import Keys
+from stoker_protocol.packing import pack
+from stoker_protocol.sources import is_iterable, is_one_shot
+
+
+class Step(NamedTuple):
+    before: Cursor
+    supply: Supply
+    drawn: list[Any]  # for all ranks
+    error: Exception | None = None  # to raise at this step's turn
+
+
+class Supplier:
+    """A position counts keys or, with a batch sampler, batches.
+
+    Steps are remembered until they have been taken, so that they can be sent again without asking the
+    sampler twice, and so that an iterator loses no key to prefetch.
+    """
+
+    def __init__(self, options: Options, settings: Settings) -> None:
+        self._settings = settings
+        self._batched = options.batch_sampler is not None
+        self.size = 1 if self._batched else options.batch_size or 1
+        keys = next(k for k in (options.batch_sampler, options.sampler, options.source) if k is not None)
+        if not options.sampled:
+            keys = keys.keys
+            keys = keys.copy() if type(keys) is list or type(keys) is np.ndarray else keys
+        self._keys = keys
+        self.one_shot = is_one_shot(keys)
+        # Whether the next lap's keys are known for sure while this one is running.
+        self._settled = not options.sampled and type(keys) in (list, tuple, range, np.ndarray)
+        self._opened = False
+        self._repeats = options.steps is not None
+        self._cursor: Cursor | None = None  # of the next step to draw; None if that has to wait for a seek
+        self._iterator: Iterator[Any] | None = None
+        self._drawn_ahead: deque[Any] = deque()
+        self._error: Exception | None = None
+        self._earliest: list[Any] = []
+        self._steps: deque[Step] = deque()  # drawn and not yet taken, and perhaps the one taken last
+        self._sent = 0  # of those
+        self._taken = 0
+
+    def length(self) -> int | None:
+        try:
+            return len(self._keys) if isinstance(self._keys, Sized) else None
+        except TypeError:  # torch's BatchSampler, on a sampler without a length
+            return None
+
+    @property
+    def outstanding(self) -> int:
+        return self._sent - self._taken
+
+    def stands_at(self, cursor: Cursor) -> bool:
+        """Whether the steps that follow are those from `cursor`, with no need for a seek."""
+        return (self._steps[self._taken].before if len(self._steps) > self._taken else self._cursor) == cursor
+
+    def seek(self, cursor: Cursor, *, anew: bool) -> None:
+        """With `anew`, a sampler is iterated again even if its keys from `cursor` are at hand."""
+        remembered = [step.before for step in self._steps] + [self._cursor]
+        if cursor in remembered and (self.one_shot or not anew):
+            for _ in range(remembered.index(cursor)):
+                self._steps.popleft()
+        else:
+            untaken = [key for step in list(self._steps)[self._taken :] for key in step.drawn]
+            self._drawn_ahead = deque(untaken + list(self._drawn_ahead) if self.one_shot else ())
+            self._steps.clear()
+            self._cursor, self._iterator = cursor, None
+        self._sent = self._taken = 0
+
+    def next(self) -> Supply | None:
+        if self._sent == len(self._steps):
+            if self._cursor is None:
+                return None
+            cursor, self._cursor = self._cursor, None  # so that an interrupted draw starts over
+            step = self._draw(cursor)
+            self._steps.append(step)
+            after = step.supply.after
+            if after.lap == cursor.lap:
+                self._cursor = after
+            elif step.error is None and (self._settled or self._repeats):
+                self._cursor, self._iterator = after, None
+        self._sent += 1
+        return self._steps[self._sent - 1].supply
+
+    def taken(self) -> Exception | None:
+        """The oldest outstanding step has been delivered. Returns what drawing it raised."""
+        if self._taken:
+            self._steps.popleft()
+            self._sent -= 1
+        self._taken = 1
+        return self._steps[0].error
+
+    def _draw(self, cursor: Cursor) -> Step:
+        settings, lap = self._settings, cursor.lap
+        wanted = settings.world * self.size
+        if self._iterator is None:
+            self._open(cursor.position)
+        # Looking one step further tells whether this is the lap's last batch.
+        self._look_ahead(2 * wanted if settings.drop_last else wanted + settings.world)
+        ahead, end = self._drawn_ahead, Supply(None, Cursor(lap + 1))
+        if self._error is not None and len(ahead) < wanted:
+            return Step(cursor, end, [], self._error)
+        share = steps.share(len(ahead), self.size, settings)
+        drawn = [ahead.popleft() for _ in range(min(wanted, len(ahead)))]
+        if share is None:
+            return Step(cursor, end, drawn)
+        last = self._error is None and steps.share(len(ahead), self.size, settings) is None
+        if last:
+            ahead.clear()
+        own = drawn[share.offset : share.offset + share.rows] or [drawn[share.offset % len(drawn)]]
+        try:
+            keys = self._order(lap, cursor.position + share.offset, own)
+        except Exception as error:
+            return Step(cursor, end, drawn, error)
+        after = end.after if last else Cursor(lap, cursor.position + wanted)
+        return Step(
+            cursor, Supply(keys, after, share.repeated * len(own[0] if self._batched else own)), drawn
+        )
+
+    def _open(self, position: int) -> None:
+        self._error, self._iterator, self._earliest = None, iter(()), []
+        try:
+            keys = iter(self._keys if is_iterable(self._keys) else self._keys())
+            self._iterator = map(_listed, keys) if self._batched else keys
+            if self._settings.recipe.on_error == "replace":
+                self._look_ahead(REPLACEMENTS)
+                first = itertools.chain(*self._drawn_ahead) if self._batched else self._drawn_ahead
+                self._earliest = list(itertools.islice(first, REPLACEMENTS))
+            self._iterator = itertools.chain(list(self._drawn_ahead), self._iterator)
+            self._drawn_ahead.clear()
+            deque(itertools.islice(self._iterator, position), maxlen=0)
+        except Exception as error:
+            self._error = error
+        if self.one_shot:
+            self._look_ahead(1)
+            if self._opened and not self._drawn_ahead and self._error is None:
+                self._error = SourceError(
+                    "the keys are an iterator, which an earlier epoch has used up: "
+                    "pass a list, or an object that can be iterated again"
+                )
+            self._opened = True
+
+    def _look_ahead(self, count: int) -> None:
+        if self._error is None and self._iterator is not None:
+            try:
+                self._drawn_ahead.extend(
+                    itertools.islice(self._iterator, max(0, count - len(self._drawn_ahead)))
+                )
+            except Exception as error:
+                self._error = error
+
+    def _order(self, lap: int, position: int, own: list[Any]) -> Keys:
+        keys = own[0] if self._batched else own
+        # Each batch of a batch sampler gets positions that no other has, whatever its size.
+        start = position * MAX_BATCH_SIZE if self._batched else position
+        try:
+            return Keys(lap, start, len(keys), pack((keys, self._earliest)))
+        except Exception as error:
+            key = next((key for key in keys if not _travels(key)), keys[0])
+            raise SampleError(f"the key {show(key)} cannot travel to the workers: {error}", key) from error
+
+
+def _listed(batch: Iterable[Any]) -> list[Any]:
+    """A copy, since a batch sampler may reuse its list."""
+    if isinstance(batch, str | bytes) or not is_iterable(batch):
+        raise TypeError(f"batch_sampler must yield lists of keys, not {show(batch)}")
+    keys = list(batch)
+    if not 0 < len(keys) <= MAX_BATCH_SIZE:
+        raise ValueError(f"batch_sampler must yield from 1 to {MAX_BATCH_SIZE} keys a batch, not {len(keys)}")
+    return keys
+
+
+def _travels(key: Any) -> bool:
+    try:
+        pack(key)
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,67 @@
+"""From a batch's samples to the batch, by a built-in collate or the user's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker_protocol.arguments import show
+from stoker_protocol.collate import Mismatch, collate
+from stoker_worker.copying import Copier, Unfit
+from stoker_worker.sampling import failure
+
+
+def built_in(how: str, keys: Sequence[Any], samples: Sequence[Any]) -> Any:
+    """None if "concat" is left with nothing. The samples have been through a Copier."""
+    if how == "concat":
+        for key, sample in zip(keys, samples, strict=True):
+            if type(sample) not in (list, tuple):
+                summary = f'is a {type(sample).__name__}, but collate="concat" needs a list of samples'
+                raise failure(Unfit(summary), 0, key)
+        keys = [key for key, sample in zip(keys, samples, strict=True) for _ in sample]
+        samples = [item for sample in samples for item in sample]
+    if not samples:
+        return None
+    try:
+        return collate(samples, "stack" if how == "concat" else how)
+    except Mismatch as mismatch:
+        where = f" at {mismatch.path}" if mismatch.path else ""
+        summary = (
+            f"has {mismatch.other_has}{where}, but sample {show(keys[0])} of the same batch has "
+            f"{mismatch.first_has}. {mismatch.advice}"
+        )
+        raise failure(Unfit(summary), 0, keys[mismatch.other]) from None
+
+
+def of_items(how: str, keys: Sequence[Any], result: Any) -> Any:
+    """Collates what `__getitems__` returned."""
+    if not isinstance(result, list | tuple | np.ndarray) and not hasattr(result, "unbind"):
+        raise Unfit(
+            f"is the first of a batch whose __getitems__ returned a {type(result).__name__}, not a list of "
+            "samples. To deliver that as it is, pass collate=lambda batch: batch"
+        )
+    return _of_list(how, keys if len(keys) == len(result) else [keys[0]] * len(result), result)
+
+
+def of_callback(how: str, iteration: int, result: Any) -> Any:
+    """Collates what a batch callback returned: DALI's give a list of samples for each of their outputs."""
+    if type(result) is tuple:
+        return tuple(of_callback(how, iteration, output) for output in result)
+    if type(result) is list and result:
+        return _of_list(how, [iteration] * len(result), result)
+    return as_it_is(result)
+
+
+def as_it_is(result: Any) -> Any:
+    return Copier(None, 1).take(result, copy=False)
+
+
+def _of_list(how: str, keys: Sequence[Any], items: Any) -> Any:
+    copier = Copier(how, len(keys))
+    samples = []
+    for key, item in zip(keys, items, strict=True):
+        try:
+            samples.append(copier.take(item, copy=False))
+        except Unfit as error:
+            raise failure(error, 0, key) from None
+    return built_in(how, keys, samples)

@@ -1,0 +1,99 @@
+"""Takes a sample out of the callback's hands: checks the limits, and copies what the callback may reuse."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from stoker_protocol.arrays import IMMUTABLE, as_array, is_numpy_scalar, is_tensor
+from stoker_protocol.limits import MAX_BATCH_BYTES, MAX_DEPTH, MAX_LEAVES
+from stoker_protocol.machine import usable_memory
+from stoker_protocol.packing import Packed, unpack
+from stoker_protocol.tree import Node, build, node_of, split
+
+# Once a task has copied this much, its samples so far are taken to show the size of the whole batch.
+_EVIDENCE_BYTES = 1 << 30
+
+
+class Unfit(Exception):
+    """A value that Stoker refuses. The message goes on a sentence that begins with the sample."""
+
+
+def check_batch_size(size: int) -> None:
+    limit = min(MAX_BATCH_BYTES, usable_memory())
+    if size > limit:
+        raise Unfit(
+            f"makes a batch of {size / 2**30:,.1f} GiB, over the limit of {limit / 2**30:,.1f} GiB: "
+            "use a smaller batch_size or smaller samples"
+        )
+
+
+def copy_of_object(value: Any) -> Any:
+    """A copy by the way that it will travel, so that one that cannot is found while its index is known."""
+    try:
+        return unpack(Packed(value).to_bytes())
+    except Exception as error:
+        raise Unfit(
+            f"holds a {type(value).__name__} that cannot travel to the trainer, as pickling it"
+        ) from error
+
+
+class Copier:
+    """For the samples of one task, in a batch of `rows` that goes to `collate`: a name, a function or None."""
+
+    def __init__(self, collate: object, rows: int) -> None:
+        self._for_function = callable(collate)
+        self._alike = collate in ("stack", "pad")  # no sample of the batch takes less room than this one
+        self._max_leaves = MAX_LEAVES if collate in ("stack", "pad", "list") else sys.maxsize
+        self._rows = rows
+        self._count = 0
+        self._total = 0
+        self._size = 0
+        self._leaves = 0
+        self._copy = True
+
+    def take(self, sample: Any, *, copy: bool = True) -> Any:
+        """Tensors become arrays, unless a function collates. Skip the copy only if no callback runs first."""
+        self._count += 1
+        self._size = self._leaves = 0
+        self._copy = copy or self._for_function
+        return self._take(sample, 0)
+
+    def _take(self, value: Any, depth: int) -> Any:
+        cls: type = type(value)
+        node = node_of(cls)
+        if node is None:
+            return value if cls in IMMUTABLE else self._take_leaf(value)
+        if depth == MAX_DEPTH:
+            raise Unfit(f"has a nesting depth over the limit of {MAX_DEPTH} levels, or contains itself")
+        keys, values = split(value, node)
+        self._leaves += len(values) - 1
+        if self._leaves >= self._max_leaves:
+            raise Unfit(f"has over {MAX_LEAVES:,} leaves, the limit: return long lists as NumPy arrays")
+        if node is Node.DICT and not self._for_function and not IMMUTABLE.issuperset(map(type, keys)):
+            copy_of_object(keys)
+        return build(cls, keys, [v if type(v) in IMMUTABLE else self._take(v, depth + 1) for v in values])
+
+    def _take_leaf(self, value: Any) -> Any:
+        array = value if type(value) is np.ndarray else as_array(value)
+        if array is not None and not array.dtype.hasobject:
+            self._count_bytes(array.nbytes)
+            if self._for_function and is_tensor(value):
+                return value.detach().clone(memory_format=sys.modules["torch"].contiguous_format)
+            return array.copy() if self._copy else np.asarray(array, order="C")
+        if is_numpy_scalar(type(value)) and not value.dtype.hasobject:
+            return value.copy() if isinstance(value, np.void) else value  # a record is a view of its array
+        try:
+            return copy_of_object(value)
+        except Unfit:
+            if self._for_function:
+                return value  # the function may yet turn it into something that can travel
+            raise
+
+    def _count_bytes(self, size: int) -> None:
+        self._size += size
+        self._total += size
+        if self._alike and self._size * self._rows > _EVIDENCE_BYTES // 4:
+            check_batch_size(self._size * self._rows)
+        if self._total > _EVIDENCE_BYTES:
+            check_batch_size(max(self._total, self._total * self._rows // max(self._count, 2)))

@@ -1,0 +1,108 @@
+"""A bounded walk over what the user's code holds, to find generators and things that do not survive a fork.
+
+An object's path names it in seeds, so the walk must find the same paths in a fork, after a pickle and inline.
+"""
+
+import contextlib
+import functools
+import sys
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from stoker_protocol.arrays import IMMUTABLE
+from stoker_protocol.code import all_names, global_names
+
+MAX_DEPTH = 12
+MAX_OBJECTS = 20_000
+MAX_ITEMS = 256
+
+# Whose objects lead to the whole process, or hold only data.
+_CLOSED = frozenset(
+    {"logging", "threading", "multiprocessing", "concurrent", "asyncio", "typing", "numpy", "pandas"}
+    | {"_pytest", "unittest", "IPython", "ipykernel", "zmq", "tqdm", "random", "socket", "weakref"}
+)
+
+
+def walk(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each object once, by its shortest path. It runs none of the user's code."""
+    queue = deque((name, value, 0) for name, value in roots.items())
+    seen = {id(value): value for value in roots.values()}
+    while queue:
+        path, value, depth = queue.popleft()
+        yield path, value
+        if depth == MAX_DEPTH:
+            continue
+        for step, child in _children(value):
+            if type(child) not in IMMUTABLE and id(child) not in seen and len(seen) < MAX_OBJECTS:
+                seen[id(child)] = child
+                queue.append((path + step, child, depth + 1))
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    cls = type(value)
+    if issubclass(cls, list | tuple | dict):
+        base: Any = next(base for base in (list, tuple, dict) if issubclass(cls, base))
+        if base.__len__(value) <= MAX_ITEMS:
+            items = dict.values(value) if base is dict else base.__iter__(value)
+            yield from ((f"[{number}]", item) for number, item in enumerate(list(items)))
+    if cls is types.FunctionType:
+        yield from _function_children(value)
+    elif cls is types.MethodType:
+        yield from ((".__self__", value.__self__), (".__func__", value.__func__))
+    elif cls is types.BuiltinMethodType:
+        yield ".__self__", value.__self__
+    elif issubclass(cls, functools.partial):
+        yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
+    elif cls in (staticmethod, classmethod):
+        yield ".__func__", value.__func__
+    elif cls is property:
+        yield ".fget", value.fget
+    elif issubclass(cls, type):
+        if _is_users(value.__module__):
+            yield from ((f".{name}", item) for name, item in sorted(vars(value).items()))
+            yield from ((f".{base.__name__}", base) for base in value.__bases__)
+    elif cls is not types.ModuleType and str(cls.__module__).partition(".")[0] not in _CLOSED:
+        yield from _attributes(value)
+        yield ".__class__", cls
+
+
+def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
+    found: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError, TypeError):
+        held = object.__getattribute__(value, "__dict__")
+        if len(held) <= MAX_OBJECTS:
+            found.update((name, item) for name, item in held.items() if type(name) is str)
+    for base in type(value).__mro__:
+        if "__slots__" in vars(base):
+            for name, member in vars(base).items():
+                if type(member) is types.MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):
+                        found[name] = member.__get__(value)
+    return ((f".{name}", found[name]) for name in sorted(found))
+
+
+def _function_children(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # an empty cell
+            yield f".{name}", cell.cell_contents
+    yield from ((f".defaults[{number}]", item) for number, item in enumerate(function.__defaults__ or ()))
+    yield from ((f".{name}", item) for name, item in sorted((function.__kwdefaults__ or {}).items()))
+    if _is_users(function.__module__):
+        for name in global_names(function):
+            held = function.__globals__[name]
+            yield f".{name}", held
+            if type(held) is types.ModuleType and _is_users(held.__name__):
+                used = sorted(all_names(function) & vars(held).keys())
+                yield from ((f".{name}.{attribute}", vars(held)[attribute]) for attribute in used)
+
+
+def _is_users(module: object) -> bool:
+    """Whether a module is neither installed nor part of Python or of Stoker."""
+    if module == "__main__" or not isinstance(module, str):
+        return True
+    if module.partition(".")[0] in {"stoker", "stoker_protocol", "stoker_worker", *sys.stdlib_module_names}:
+        return False
+    path = str(getattr(sys.modules.get(module), "__file__", None))
+    return "site-packages" not in path and "dist-packages" not in path

@@ -1,0 +1,75 @@
+"""What a process is doing, kept in shared memory so that it outlives a crash."""
+
+import faulthandler
+import os
+import signal
+from typing import NoReturn
+
+from stoker_protocol import shared_memory
+from stoker_protocol.messages import IDLE
+
+# Words of a note. TICK changes when a call ends that does not change ROW.
+ROW, TASK, TICK = range(3)
+NO_TASK = -1
+DUMP_SIGNAL = signal.SIGRTMIN + 7
+
+_SIZE = 64 << 10
+_STACK = 64  # the offset of the stack dump
+
+
+def create() -> int:
+    return shared_memory.create("note", _SIZE)
+
+
+class Note:
+    """A view of the note in `fd`, which stays the caller's."""
+
+    def __init__(self, fd: int) -> None:
+        self._memory = shared_memory.map_file(fd, _SIZE)
+        self.words = self._memory[:_STACK].cast("q")
+
+    def clear(self) -> None:
+        self.words[ROW] = IDLE
+        self.words[TASK] = NO_TASK
+
+    def stack(self) -> str:
+        """Where the process was when it died, if it had time to say."""
+        lines = bytes(self._memory[_STACK:]).rstrip(b"\0").decode(errors="replace").splitlines()
+        # A fork carries the trainer's frames below Stoker's, and neither are news.
+        kept = []
+        below = False
+        for line in lines:
+            if not line.startswith("  File "):
+                below = False
+            elif "stoker_worker" in line:
+                below = below or "note.py" not in line
+                continue
+            if not below and not line.startswith("Extension modules"):
+                kept.append(line)
+        return "\n".join(kept).strip()
+
+
+def dump_stack_on_death(fd: int) -> None:
+    """Takes over `fd`. Covers fatal signals, DUMP_SIGNAL and `os._exit`."""
+    os.lseek(fd, _STACK, os.SEEK_SET)
+    faulthandler.enable(fd)
+    faulthandler.unregister(DUMP_SIGNAL)
+    faulthandler.register(DUMP_SIGNAL, fd, chain=True)
+    owner, exit_now = os.getpid(), os._exit
+
+    def exit_with_stack(status: int) -> NoReturn:
+        if os.getpid() == owner:
+            faulthandler.dump_traceback(fd)
+        exit_now(status)
+
+    os._exit = exit_with_stack
+
+
+def cause_of_death(code: int) -> str:
+    """Words for an exit code, which is negative for a signal."""
+    if code >= 0:
+        return f"exited with status {code}"
+    if -code == signal.SIGKILL:
+        return "was killed by SIGKILL, as when memory runs out"
+    name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+    return f"was killed by {name} ({signal.strsignal(-code)})"

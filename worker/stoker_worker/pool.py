@@ -1,0 +1,259 @@
+"""The server's handle on one job: its template, and the executors forked from it."""
+
+import contextlib
+import itertools
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from stoker_protocol import channel
+from stoker_protocol.loop import Link, Loop
+from stoker_protocol.messages import (
+    Broken,
+    Done,
+    Exited,
+    Fault,
+    Fork,
+    Forkable,
+    FromExecutor,
+    FromTemplate,
+    Grown,
+    Kill,
+    Lifeline,
+    Notice,
+    Ready,
+    Shipment,
+    SourceInfo,
+    Spent,
+)
+from stoker_worker import note
+
+# How long a process gets to end in good order before it is killed.
+GRACE_SECONDS = 0.3
+_FAILED_STARTS = 3
+_executor_ids = itertools.count()
+
+
+@dataclass(eq=False)
+class Executor:
+    id: int
+    link: Link[FromExecutor]
+    note: note.Note
+    up: bool = False
+    feeds: set[int] = field(default_factory=set)  # whose rings it has
+    growth: int = 0
+    retiring: bool = False  # to be replaced, through no fault of a sample
+    killed_for: str | None = None
+
+
+class Listener(Protocol):
+    """What a pool tells its server."""
+
+    def shipped(self, pool: "Pool", digest: bytes) -> bool:
+        """False if an equal job serves in this one's place."""
+
+    def announce(self, pool: "Pool", report: Ready | Broken | Notice) -> None: ...
+    def executor_up(self, pool: "Pool", executor: Executor) -> None: ...
+    def executor_down(self, pool: "Pool", executor: Executor, how: str) -> None: ...
+    def executor_grew(self, pool: "Pool") -> None: ...
+    def task_done(self, pool: "Pool", executor: Executor, done: Done, fds: list[int]) -> None: ...
+
+
+class Pool:
+    """`fd` leads to the trainer's snapshot, which either is the template or ships the job for one."""
+
+    def __init__(self, loop: Loop, listener: Listener, fd: int) -> None:
+        self._loop = loop
+        self._listener = listener
+        self._link = self._listen(fd)
+        self._lifeline: list[int] = []
+        self._process: subprocess.Popen[bytes] | None = None
+        self._forkable = False
+        self._size = 0
+        self._failed_starts = 0
+        self._on_ended: Callable[[], None] | None = None
+        self.executors: dict[int, Executor] = {}
+        self.verdict: Ready | Broken | None = None
+        self.notices: list[Notice] = []
+
+    def grow_to(self, size: int) -> None:
+        self._size = max(self._size, size)
+        while self._forkable and len(self.executors) < self._size:
+            try:
+                self._fork()
+            except OSError as error:
+                self._fail(Fault(f"cannot have {self._size} executors ({error}): use fewer workers"))
+
+    def kill(self, executor: Executor, reason: str | None = None) -> None:
+        """With a reason, which completes "its executor ...", it first gets a moment to dump its stack."""
+        executor.killed_for = reason
+        self._link.send(Kill(executor.id, dump=reason is not None))
+        if reason is not None:
+            self._loop.later(GRACE_SECONDS, lambda: self._link.send(Kill(executor.id)))
+
+    def close(self, on_ended: Callable[[], None]) -> None:
+        """The template ends its executors and exits. If it does not, it loses its lifeline."""
+        self._on_ended = on_ended
+        self._stop()
+        if self._link.closed:
+            self._end()
+
+    def _listen(self, fd: int) -> Link[FromTemplate]:
+        return Link(self._loop, fd, FromTemplate, self._from_template, self._template_gone)
+
+    def _fork(self) -> None:
+        with contextlib.ExitStack() as undo:
+            ours, theirs = channel.pair()
+            undo.callback(os.close, ours)
+            undo.callback(os.close, theirs)
+            note_fd = note.create()
+            undo.pop_all()
+        link: Link[FromExecutor] = Link(
+            self._loop,
+            ours,
+            FromExecutor,
+            lambda message, fds: self._from_executor(executor, message, fds),
+            # Its fate comes from the template. Make sure of it, in case it only closed its channel.
+            lambda: self._loop.later(GRACE_SECONDS, lambda: self._link.send(Kill(executor.id))),
+        )
+        executor = Executor(next(_executor_ids), link, note.Note(note_fd))
+        executor.note.clear()
+        self.executors[executor.id] = executor
+        self._link.send(Fork(executor.id), [theirs, note_fd])
+
+    def _from_template(self, message: FromTemplate, fds: list[int]) -> None:
+        match message:
+            case Lifeline():
+                self._lifeline = fds
+            case Shipment():
+                self._shipped(message, fds[0])
+            case Forkable():
+                self._forkable = self.verdict is None and self._on_ended is None
+                self.grow_to(self._size)
+            case Exited():
+                self._exited(message)
+            case Broken():
+                self._fail(message.fault)
+            case Notice():
+                self._notice(message)
+
+    def _from_executor(self, executor: Executor, message: FromExecutor, fds: list[int]) -> None:
+        match message:
+            case Done():
+                self._listener.task_done(self, executor, message, fds)
+            case Ready():
+                self._up(executor, message.info)
+            case Grown():
+                executor.growth = message.size
+                self._listener.executor_grew(self)
+            case Spent():
+                executor.retiring = True
+            case Broken():
+                self._fail(message.fault)
+            case Notice():
+                self._notice(message)
+
+    def _shipped(self, shipment: Shipment, fd: int) -> None:
+        self._link.close()
+        self._cut_lifeline()
+        try:
+            if self._on_ended is not None:
+                self._end()
+            elif self._listener.shipped(self, shipment.digest):
+                self._spawn(shipment, fd)
+        except OSError as error:
+            self._fail(Fault(f"has no template, because Python could not be started: {error}"))
+        finally:
+            os.close(fd)
+
+    def _spawn(self, shipment: Shipment, fd: int) -> None:
+        ours, theirs = channel.pair()
+        self._link = self._listen(ours)
+        script = Path(__file__).with_name("spawned.py")
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", script, str(theirs), str(fd), *shipment.path],
+                stdin=subprocess.DEVNULL,
+                pass_fds=(theirs, fd),
+                cwd=shipment.folder,
+                env=shipment.env,
+            )
+        finally:
+            os.close(theirs)
+
+    def _up(self, executor: Executor, info: SourceInfo) -> None:
+        if self.verdict is None:
+            self.verdict = Ready(info)
+            self._listener.announce(self, self.verdict)
+        if isinstance(self.verdict, Broken) or executor.id not in self.executors:
+            return
+        if info != self.verdict.info:
+            lengths = f"{self.verdict.info.length} and {info.length}"
+            self._fail(Fault(f"differs between executors that set it up: its length is {lengths}"))
+            return
+        executor.up = True
+        self._failed_starts = 0
+        self._listener.executor_up(self, executor)
+
+    def _exited(self, exited: Exited) -> None:
+        executor = self.executors.get(exited.executor)
+        if executor is None:
+            return
+        executor.link.drain()
+        if self.executors.pop(executor.id, None) is None:
+            return
+        executor.link.close()
+        how = executor.killed_for or note.cause_of_death(exited.code)
+        self._listener.executor_down(self, executor, how)
+        if not executor.up:
+            self._failed_starts += 1
+            if self._failed_starts >= _FAILED_STARTS * self._size:
+                summary = f"cannot start an executor: in set-up or worker_init, each {how}"
+                self._fail(Fault(summary, executor.note.stack()))
+        self.grow_to(self._size)
+
+    def _notice(self, notice: Notice) -> None:
+        if notice not in self.notices:
+            self.notices.append(notice)
+            self._listener.announce(self, notice)
+
+    def _template_gone(self) -> None:
+        self._fail(
+            Fault("lost its template process, which was killed or crashed. refresh() starts a new one")
+        )
+        self._end()
+
+    def _fail(self, fault: Fault) -> None:
+        if not isinstance(self.verdict, Broken) and self._on_ended is None:
+            self.verdict = Broken(fault)
+            self._listener.announce(self, self.verdict)
+            self._stop()
+
+    def _stop(self) -> None:
+        self._forkable = False
+        while self.executors:
+            _, executor = self.executors.popitem()
+            executor.link.close()
+            self._listener.executor_down(self, executor, "was stopped")
+        if not self._link.closed:
+            self._link.say_no_more()
+            self._loop.later(GRACE_SECONDS, self._end)
+
+    def _end(self) -> None:
+        self._link.close()
+        self._cut_lifeline()
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            self._process = None
+        if self._on_ended is not None:
+            self._on_ended()
+
+    def _cut_lifeline(self) -> None:
+        """The writing end first: the kernel kills only while a reading end is open."""
+        while self._lifeline:
+            os.close(self._lifeline.pop())

@@ -1,0 +1,181 @@
+"""The fast path: samples that match a layout go straight into their rows of the slot.
+
+A tiny sample costs less than a walk over its structure does, so the loop is generated for each layout. The
+generated text holds only names that are made here: the user's keys and classes come in as constants.
+"""
+
+import array
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from stoker_protocol.arrays import IMMUTABLE, SCALAR_DTYPES, as_array, is_numpy_scalar
+from stoker_protocol.layout import Leaf, LeafKind, columns_of
+from stoker_protocol.messages import Layout
+from stoker_protocol.tree import Node, Tree, node_of, split
+from stoker_worker.copying import Unfit, copy_of_object
+
+# Arrays up to this size are gathered as bytes and written together, which is cheaper than row by row.
+_SMALL_BYTES = 1024
+_NO_MATCH = object()
+
+
+class RowWriter:
+    """Writes rows `first` onward of a slot that has `rows` in all."""
+
+    def __init__(self, layout: Layout, memory: memoryview, rows: int, first: int) -> None:
+        self._columns = columns_of(layout.spec)
+        self._first = first
+        self._views: list[Any] = list(self._columns.views(memory, rows))
+        self._loop, small = _compile(layout.spec)
+        # For each leaf, what has been gathered and not yet written. None for large arrays.
+        self._gathered: list[list[Any] | None] = [[] if gathers else None for gathers in small]
+        self._sinks = [
+            view if values is None else values.append
+            for view, values in zip(self._views, self._gathered, strict=True)
+        ]
+
+    def fill(
+        self, get: Callable[[Any], Any], keys: Iterator[tuple[int, Any]], note: memoryview
+    ) -> tuple[Any] | None:
+        """Takes (row, key) pairs up to a sample that does not match, and returns that. The note has its row."""
+        return self._loop(get, keys, note, *self._sinks)  # type: ignore[no-any-return]
+
+    def finish(self, stop: int) -> list[list[Any]] | None:
+        """Writes what was gathered, and returns the leaves without a column. None if an int is too large."""
+        others = []
+        for leaf, view, values in zip(self._columns.leaves, self._views, self._gathered, strict=True):
+            if values is None:
+                continue
+            if leaf.kind is LeafKind.OTHER:
+                others.append(values)
+                continue
+            try:
+                view[self._first : stop] = _as_column(leaf, values)
+            except OverflowError:
+                return None
+        return others
+
+    def samples(self, stop: int) -> list[Any]:
+        """The rows before `stop` as samples again, for the slow path to go on from."""
+        columns: list[Any] = []
+        for leaf, view, values in zip(self._columns.leaves, self._views, self._gathered, strict=True):
+            if values is None:
+                columns.append(view[self._first : stop])
+            else:
+                columns.append(_as_column(leaf, values) if leaf.kind is LeafKind.ARRAY else values)
+        return self._columns.samples(columns, stop - self._first)
+
+
+def _as_column(leaf: Leaf, values: list[Any]) -> Any:
+    if leaf.kind is LeafKind.ARRAY:
+        return np.ndarray((len(values), *leaf.shape), leaf.dtype, b"".join(values))
+    if leaf.cls is int:
+        return np.frombuffer(array.array("q", values), np.int64)
+    return np.array(values, leaf.dtype)
+
+
+def _other(value: Any) -> Any:
+    """A copy of a leaf that has no column."""
+    cls: type = type(value)
+    if node_of(cls) or cls in SCALAR_DTYPES or is_numpy_scalar(cls) or as_array(value) is not None:
+        return _NO_MATCH
+    try:
+        return copy_of_object(value)
+    except Unfit:
+        return _NO_MATCH  # the slow path says why
+
+
+@functools.lru_cache(64)
+def _compile(spec: bytes) -> tuple[Callable[..., Any], list[bool]]:
+    """The loop, and for each leaf whether it gathers."""
+    columns = columns_of(spec)
+    source = _Source(iter(columns.leaves))
+    source.match("sample", columns.tree)
+    sinks = "".join(f", sink{number}" for number in range(len(source.gathers)))
+    # Every check comes before any write, so that a miss leaves no part of its sample behind.
+    body = "".join(f"        {line}\n" for line in (*source.checks, *source.writes))
+    text = (
+        f"def fill(get, keys, note{sinks}):\n"
+        "    for row, key in keys:\n"
+        "        note[0] = row\n"
+        f"        sample = get(key)\n{body}"
+    )
+    exec(compile(text, "<stoker_worker rows>", "exec"), source.constants)
+    return source.constants["fill"], source.gathers
+
+
+class _Source:
+    """The lines of the loop's body."""
+
+    def __init__(self, leaves: Iterator[Leaf]) -> None:
+        self._leaves = leaves
+        self._names = itertools.count()
+        self.checks: list[str] = []
+        self.writes: list[str] = []
+        self.gathers: list[bool] = []
+        self.constants: dict[str, Any] = {
+            "__name__": __name__,
+            "ndarray": np.ndarray,
+            "as_array": as_array,
+            "split": split,
+            "other": _other,
+            "PLAIN": IMMUTABLE.difference(SCALAR_DTYPES),
+            "NO_MATCH": _NO_MATCH,
+        }
+
+    def match(self, value: str, tree: Tree | None) -> None:
+        if tree is None:
+            self._match_leaf(value, next(self._leaves))
+            return
+        node = node_of(tree.cls)
+        self._miss_if(f"type({value}) is not {self._constant(tree.cls)}")
+        if node is Node.DICT:
+            self._miss_if(f"tuple({value}) != {self._constant(tree.keys)}")
+            value += ".values()"
+        elif node is Node.DATACLASS:
+            self.checks.append(f"fields, values = split({value}, {self._constant(node)})")
+            self._miss_if(f"fields != {self._constant(tree.keys)}")
+            value = "values"
+        else:
+            self._miss_if(f"len({value}) != {len(tree.children)}")
+        children = [self._name("value") for _ in tree.children]
+        self.checks.append(f"[{', '.join(children)}] = {value}")
+        for name, child in zip(children, tree.children, strict=True):
+            self.match(name, child)
+
+    def _match_leaf(self, value: str, leaf: Leaf) -> None:
+        if value == "sample":  # a miss returns the sample as it came
+            value = self._name("value")
+            self.checks.append(f"{value} = sample")
+        sink = f"sink{len(self.gathers)}"
+        write = f"{sink}({value})"
+        if leaf.kind is LeafKind.OTHER:
+            self._miss_if(f"type({value}) not in PLAIN and ({value} := other({value})) is NO_MATCH")
+        elif leaf.kind is LeafKind.ARRAY:
+            self._miss_if(f"type({value}) is not ndarray and ({value} := as_array({value})) is None")
+            self._miss_if(f"{value}.shape != {self._constant(leaf.shape)}")
+            self._miss_if(f"{value}.dtype != {self._constant(leaf.dtype)}")
+            small = leaf.dtype.itemsize * np.prod(leaf.shape) <= _SMALL_BYTES
+            write = f"{sink}({value}.tobytes())" if small else f"{sink}[row] = {value}"
+        else:
+            self._miss_if(f"type({value}) is not {self._constant(leaf.cls)}")
+            if leaf.dtype.kind in "mMV":  # one class, many dtypes
+                self._miss_if(f"{value}.dtype != {self._constant(leaf.dtype)}")
+                write = f"{sink}({value}.copy())"
+        self.writes.append(write)
+        self.gathers.append(write.endswith(")"))
+
+    def _miss_if(self, condition: str) -> None:
+        self.checks.append(f"if {condition}: return (sample,)")
+
+    def _constant(self, value: Any) -> str:
+        name = self._name("constant")
+        self.constants[name] = value
+        return name
+
+    def _name(self, stem: str) -> str:
+        return f"{stem}{next(self._names)}"

@@ -1,0 +1,285 @@
+"""Runs one task after another for a prepared job, and leaves each result in the ring."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from stoker_protocol import shared_memory
+from stoker_protocol.keys import keys_of
+from stoker_protocol.layout import columns_of, layout_of
+from stoker_protocol.messages import (
+    COLLATING,
+    IDLE,
+    INLINE_BYTES,
+    REOPENING,
+    Blob,
+    Done,
+    Form,
+    Kind,
+    Part,
+    Slot,
+    Task,
+)
+from stoker_protocol.orders import Read, Tails
+from stoker_protocol.packing import Packed, unpack
+from stoker_protocol.randomness import derive, sampling
+from stoker_protocol.shared_memory import RingView
+from stoker_protocol.sources import BatchInfo
+from stoker_worker import batching
+from stoker_worker.copying import check_batch_size
+from stoker_worker.note import ROW, TASK, TICK
+from stoker_worker.rows import RowWriter
+from stoker_worker.sampling import Failure, Sampling, failure, seeds_of
+from stoker_worker.seeding import Seeder
+from stoker_worker.setup import Prepared
+from stoker_worker.streams import OpenStreams, UsedUp, replay_differs
+
+
+class Runner:
+    """`note` is where it says what it is doing."""
+
+    def __init__(self, prepared: Prepared, note: memoryview) -> None:
+        self._prepared = prepared
+        self._note = note
+        self._lap: tuple[int, int] | None = None  # with the seed: loaders that share a job differ in both
+        self._streams = OpenStreams(prepared.source, self._before_replayed_item)
+        self._reopening_seed = 0  # for stoker.rng() in set_epoch, and while a stream is opened or replayed
+        self.seeder = Seeder(prepared.roots())
+        self.error: BaseException | None = None  # the original of the last task's fault
+        # Of the running task:
+        self._task: Task
+        self._ring: RingView
+        self._done: Done
+        self._spilled: list[int]
+
+    def run(self, task: Task, ring: RingView) -> tuple[Done, list[int]]:
+        """The result and, if its blob fitted neither the message nor the spare slot, a descriptor of it."""
+        started = time.perf_counter()
+        self._task, self._ring, self._done, self._spilled = task, ring, Done(task.id), []
+        self.error = None
+        self._note[TASK] = task.id
+        try:
+            with sampling(self._sample_seed):
+                self._run()
+        except UsedUp:
+            raise
+        except BaseException as error:
+            failed = error if isinstance(error, Failure) else failure(error, task.first, self._first_key())
+            self._done.fault, self._done.form, self.error = failed.fault, Form.NOTHING, failed.error
+        self._note[ROW] = IDLE
+        if not self.seeder.has_torch and "torch" in sys.modules:
+            # The callback imported torch, whose generator was therefore not seeded. Do it again.
+            self.seeder = Seeder(self._prepared.roots())
+            if not self._streams.used:
+                for fd in self._spilled:
+                    os.close(fd)
+                return self.run(task, ring)
+        self._done.seconds = time.perf_counter() - started
+        return self._done, self._spilled
+
+    def forget(self, feed: int) -> None:
+        self._streams.forget(feed)
+
+    def _run(self) -> None:
+        task, info = self._task, self._prepared.info
+        if (task.order.lap, task.recipe.seed) != self._lap:
+            self._enter_lap(task.order.lap)
+        if task.parts is not None:
+            self._collate(*self._gather(task.parts))
+        elif info.kind is Kind.CALLBACK and info.whole:
+            self._batch_callback()
+        elif info.whole and task.recipe.batch_size is not None:
+            self._get_items()
+        elif isinstance(task.order, Read):
+            self._read(task.order)
+        else:
+            self._leave(self._sampled())
+
+    def _enter_lap(self, lap: int) -> None:
+        self._note[ROW] = REOPENING
+        self._lap = None
+        self._reopening_seed = derive("set_epoch", self._task.recipe.seed, lap)
+        self.seeder.seed(self._reopening_seed)
+        if self._prepared.set_epoch(lap):
+            self.seeder = Seeder(self._prepared.roots())  # it may have made new generators
+        self._lap = lap, self._task.recipe.seed
+
+    def _sampling(self) -> Sampling:
+        return Sampling(self._prepared, self.seeder, self._note, self._task, self._done)
+
+    def _sampled(self, get: Any = None) -> Sampling:
+        task, made = self._task, self._sampling()
+        if task.layout and task.slot:
+            made.writer = RowWriter(task.layout, self._ring.view(task.slot), task.order.rows, task.first)
+        made.one_by_one(get)
+        return made
+
+    def _leave(self, made: Sampling) -> None:
+        """Leaves the task's samples as rows, as a finished batch, or for another task to collate."""
+        task, done = self._task, self._done
+        if made.writer:
+            others = made.writer.finish(task.stop)
+            if others is not None:
+                done.form, done.count = Form.ROWS, task.stop - task.first
+                if others:
+                    self._put(Packed(others))
+                return
+            made.leave_rows(task.stop)
+        if not made.samples:
+            return
+        if self._prepared.job.collate == "stack" and task.recipe.batch_size is not None:
+            done.layout = layout_of(made.samples[-1])
+        whole = task.stop - task.first == task.order.rows
+        if whole and not done.ended and not (isinstance(task.order, Read) and task.order.tail):
+            self._collate(made.keys, made.samples)
+            return
+        try:
+            packed = Packed((made.keys, made.samples))
+        except Exception:
+            if not callable(self._prepared.job.collate):
+                raise
+            if not whole:
+                done.form = Form.UNSPLITTABLE
+            elif isinstance(task.order, Read):
+                raise
+            else:
+                self._collate(made.keys, made.samples)
+            return
+        done.form, done.count = Form.SAMPLES, len(made.samples)
+        self._put(packed)
+
+    def _read(self, read: Read) -> None:
+        self._note[ROW] = REOPENING
+        stream = self._streams.take(self._task.feed, read)
+        made = self._sampled(stream.next)
+        if read.tail and self._done.ended:
+            raise replay_differs(read)
+        self._leave(made)
+        if not self._done.ended and not read.tail:
+            self._done.mark = stream.passed(read.rows)
+            self._streams.put_back(self._task.feed, read, stream)
+
+    def _get_items(self) -> None:
+        made = self._sampling()
+        result = made.all_at_once()
+        how = self._prepared.job.collate
+        if result is made.samples or callable(how):
+            self._collate(made.keys, result)
+        else:
+            self._finish(batching.of_items(how, made.keys, result), len(result))
+
+    def _batch_callback(self) -> None:
+        task, fn = self._task, self._prepared.source.fn
+        made = self._sampling()
+        made.one_by_one(lambda iteration: fn(BatchInfo(iteration, task.order.lap)))
+        if not made.samples:
+            return
+        result, how = made.samples[0], self._prepared.job.collate
+        count = _length(result)
+        if task.recipe.batch_size is None:
+            self._finish(batching.as_it_is(result), count, even_if_none=True)
+        elif callable(how):
+            self._finish(self._call_collate(how, made.keys, result), count, even_if_none=True)
+        else:
+            self._finish(batching.of_callback(how, made.keys[0], result), count, even_if_none=True)
+
+    def _gather(self, parts: list[Part]) -> tuple[list[Any], list[Any]]:
+        task = self._task
+        keys: list[Any] = []
+        samples: list[Any] = []
+        for part in parts:
+            if part.form is Form.SAMPLES:
+                some_keys, some = self._unpack(part.blob)
+                cut = slice(part.first, part.stop) if isinstance(task.order, Tails) else slice(None)
+                keys += some_keys[cut]
+                samples += some[cut]
+            elif task.layout and task.slot:
+                columns = columns_of(task.layout.spec)
+                others = iter(self._unpack(part.blob) or ())
+                views = columns.views(self._ring.view(task.slot), task.order.rows)
+                values = [next(others) if view is None else view[part.first : part.stop] for view in views]
+                keys += keys_of(task.order, task.recipe, self._prepared.info, part.first, part.stop)
+                samples += columns.samples(values, part.stop - part.first)
+        return keys, samples
+
+    def _collate(self, keys: Sequence[Any], samples: Any) -> None:
+        how = self._prepared.job.collate
+        if not keys:
+            return
+        if self._task.recipe.batch_size is None:
+            self._finish(samples[0], 1, even_if_none=True)
+        elif callable(how):
+            self._finish(self._call_collate(how, keys, samples), len(keys), even_if_none=True)
+        else:
+            batch = batching.built_in(how, keys, samples)
+            self._finish(batch, sum(map(len, samples)) if how == "concat" else len(samples))
+
+    def _call_collate(self, function: Any, keys: Sequence[Any], samples: Any) -> Any:
+        self._note[ROW] = COLLATING
+        self.seeder.seed(self._seed("collate", self._task.order.start))
+        try:
+            result = function(samples)
+        except BaseException as error:
+            raise failure(error, 0, keys[0], "is the first of a batch whose collate raised") from None
+        self._note[ROW] = IDLE
+        return batching.as_it_is(result)
+
+    def _finish(self, batch: Any, count: int, *, even_if_none: bool = False) -> None:
+        if batch is not None or even_if_none:
+            self._put(Packed(batch))
+            self._done.form, self._done.count = Form.BATCH, count
+
+    def _put(self, packed: Packed) -> None:
+        done, spare = self._done, self._task.spare
+        done.size = packed.size
+        if packed.size <= INLINE_BYTES:
+            done.blob = bytes(packed.to_bytes())
+        elif spare and packed.size <= spare.size:
+            packed.write(self._ring.view(spare))
+            done.blob = spare
+        else:
+            check_batch_size(packed.size)
+            self._spilled.append(shared_memory.create("spill", packed.size))
+            packed.write(shared_memory.map_file(self._spilled[0], packed.size))
+
+    def _unpack(self, blob: Blob | None) -> Any:
+        if not isinstance(blob, Slot):
+            return None if blob is None else unpack(blob)
+        if callable(self._prepared.job.collate):
+            # Copy on write: the user's collate may change its samples, and must find them whole if it is retried.
+            return unpack(shared_memory.map_file(self._ring.fd, blob.size, blob.offset, private=True))
+        return unpack(self._ring.view(blob))
+
+    def _first_key(self) -> Any:
+        task = self._task
+        return keys_of(task.order, task.recipe, self._prepared.info, task.first, task.first + 1)[0]
+
+    def _seed(self, purpose: str, position: int) -> int:
+        return seeds_of(self._task, self._prepared.info.kind)(purpose, position)
+
+    def _sample_seed(self) -> int:
+        task, row = self._task, self._note[ROW]
+        if row == REOPENING:
+            return self._reopening_seed
+        if row == COLLATING:
+            return self._seed("collate's own", task.order.start)
+        return self._seed("sample", task.order.start + max(row, 0))
+
+    def _before_replayed_item(self, position: int | None, starts_read: bool) -> None:
+        self._note[TICK] += 1
+        if position is None:
+            self._reopening_seed = self._seed("open", 0)
+            self.seeder.seed(self._reopening_seed)
+            return
+        self._reopening_seed = self._seed("sample", position)
+        if starts_read:
+            self.seeder.seed(self._seed("segment", position))
+
+
+def _length(batch: Any) -> int:
+    """The samples in a batch that the user's code made: the length of its first list or array."""
+    while type(batch) in (tuple, dict) and batch:
+        batch = next(iter(batch.values() if type(batch) is dict else batch))
+    return len(batch) if isinstance(batch, list) or getattr(batch, "ndim", 0) else 1

@@ -1,0 +1,186 @@
+"""Calls the user's callback for a task's rows, with seeds, and deals with what it raises."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from stoker_protocol.faults import fault_of
+from stoker_protocol.keys import keys_of, replacements
+from stoker_protocol.messages import IDLE, WHOLE_BATCH, Done, Fault, Kind, Task
+from stoker_protocol.orders import Read, segment_bounds
+from stoker_protocol.packing import pack
+from stoker_protocol.randomness import derive
+from stoker_protocol.sources import Callback, Map, SampleInfo
+from stoker_worker.copying import Copier, Unfit
+from stoker_worker.note import ROW, TICK
+from stoker_worker.rows import RowWriter
+from stoker_worker.seeding import Seeder
+from stoker_worker.setup import Prepared
+
+# From a purpose and a position to a seed.
+Seeds = Callable[[str, int], int]
+
+
+class Failure(Exception):
+    """Ends a task. `error` is the user's own exception, if there is one."""
+
+    def __init__(self, fault: Fault, error: BaseException | None = None) -> None:
+        self.fault = fault
+        self.error = error
+
+
+def failure(error: BaseException, row: int, key: Any, verb: str = "raised") -> Failure:
+    if not isinstance(error, Unfit):
+        fault = fault_of(error, verb)
+    elif error.__cause__ is None:
+        return Failure(Fault(str(error), row=row, index=pack(key)))
+    else:
+        verb, error = f"{error} raised", error.__cause__
+        fault = fault_of(error, verb)
+    fault.row, fault.index = row, pack(key)
+    return Failure(fault, error)
+
+
+def seeds_of(task: Task, kind: Kind) -> Seeds:
+    """Positions count within one stream, within one rank, or globally."""
+    order, recipe = task.order, task.recipe
+    if isinstance(order, Read):
+        scope = order.stream
+    else:
+        scope = 0 if recipe.sharded and kind in (Kind.INDEXED, Kind.MAP) else recipe.rank
+    return lambda purpose, position: derive(purpose, recipe.seed, order.lap, scope, position)
+
+
+class Sampling:
+    """The making of one task's samples. They end up in the writer's rows or, if it is gone, in `samples`."""
+
+    def __init__(self, prepared: Prepared, seeder: Seeder, note: memoryview, task: Task, done: Done) -> None:
+        self._prepared = prepared
+        self._seeder = seeder
+        self._note = note
+        self._task = task
+        self._done = done
+        self._seeds = seeds_of(task, prepared.info.kind)
+        self._keys = keys_of(task.order, task.recipe, prepared.info, task.first, task.stop)
+        collate = None if task.recipe.batch_size is None else prepared.job.collate
+        if prepared.info.whole and prepared.info.kind is Kind.CALLBACK and not callable(collate):
+            collate = None  # its "sample" is a whole batch
+        self._copier = Copier(collate, task.order.rows)
+        self.writer: RowWriter | None = None
+        self.keys: list[Any] = []
+        self.samples: list[Any] = []
+
+    def one_by_one(self, get: Callable[[Any], Any] | None = None) -> None:
+        task, note, keys = self._task, self._note, self._keys
+        get = get or self._getter()
+        # A stream is seeded once a read, which its replay repeats.
+        bounds = (0, task.stop) if isinstance(task.order, Read) else segment_bounds(task.order.rows)
+        start, first = task.order.start, task.first
+        for segment in range(bounds.index(first), bounds.index(task.stop)):
+            low, high = bounds[segment : segment + 2]
+            self._seeder.seed(self._seeds("segment", start + low))
+            pairs = enumerate(keys[low - first : high - first], low)
+            if self.writer:
+                self._fill(self.writer, get, pairs)
+            for row, key in pairs:
+                if self._done.ended:
+                    break
+                note[ROW] = row
+                try:
+                    sample = get(key)
+                except BaseException as error:
+                    self._raised(error, row, get)
+                else:
+                    self._keep(sample, row, key)
+            if self._done.ended:
+                break
+        note[ROW] = IDLE
+
+    def all_at_once(self) -> Any:
+        """What `__getitems__` returns. If it raises, the keys go through it one by one, to find the culprit,
+        and the samples are left in `samples`."""
+        get_items = self._prepared.source.__getitems__
+        self._note[ROW] = WHOLE_BATCH
+        self._seeder.seed(self._seeds("segment", self._task.order.start))
+        try:
+            result = get_items(list(self._keys))
+        except Exception as error:
+            whole = failure(error, 0, self._keys[0], "is the first of a batch whose __getitems__ raised")
+        else:
+            self._note[ROW] = IDLE
+            self.keys = list(self._keys)
+            return result
+        try:
+            self.one_by_one(lambda key: get_items([key])[0])
+        except Failure as single:
+            # Only blame a sample for the error that the batch had.
+            raise (single if type(single.error) is type(whole.error) else whole) from None
+        if not self._done.forgiven:
+            raise whole
+        return self.samples
+
+    def leave_rows(self, stop: int) -> None:
+        """Goes over to the slow path, with the rows before `stop`."""
+        if self.writer:
+            self.samples = self.writer.samples(stop)
+            self.keys = list(self._keys[: len(self.samples)])
+            self.writer = None
+
+    def _getter(self) -> Callable[[Any], Any]:
+        source = self._prepared.source
+        if isinstance(source, Callback):
+            return functools.partial(
+                _call_back, source.fn, self._task.recipe.batch_size or 1, self._task.order.lap
+            )
+        if not isinstance(source, Map):
+            return source.__getitem__  # type: ignore[no-any-return]
+        if self._prepared.info.kind is Kind.MAP:
+            return source.fn
+        keys: Sequence[Any] = source.keys  # type: ignore[assignment]
+        return lambda position: source.fn(keys[position])
+
+    def _fill(self, writer: RowWriter, get: Callable[[Any], Any], pairs: Iterator[tuple[int, Any]]) -> None:
+        try:
+            miss = writer.fill(get, pairs, self._note)
+        except BaseException as error:
+            self.leave_rows(self._note[ROW])
+            self._raised(error, self._note[ROW], get)
+        else:
+            if miss is not None:
+                row = self._note[ROW]
+                self.leave_rows(row)
+                self._keep(miss[0], row, self._keys[row - self._task.first])
+
+    def _keep(self, sample: Any, row: int, key: Any) -> None:
+        last = row == self._task.stop - 1
+        try:
+            self.samples.append(self._copier.take(sample, copy=not last))
+        except Exception as error:
+            raise failure(error, row, key, "could not be copied:") from None
+        self.keys.append(key)
+
+    def _raised(self, error: BaseException, row: int, get: Callable[[Any], Any]) -> None:
+        task, info = self._task, self._prepared.info
+        if isinstance(error, StopIteration) and info.kind in (Kind.CALLBACK, Kind.STREAMS):
+            self._done.ended = True
+            return
+        failed = failure(error, row, self._keys[row - task.first])
+        if task.recipe.on_error == "raise" or not isinstance(error, Exception):
+            raise failed
+        if task.recipe.on_error == "replace":
+            for key in replacements(task.order, task.recipe, info, row):
+                self._note[TICK] += 1
+                try:
+                    sample = get(key)
+                except Exception:
+                    continue
+                self._keep(sample, row, key)
+                break
+            else:
+                failed.fault.summary += ", and no other sample could take its place"
+                raise failed
+        self._done.forgiven.append(failed.fault)
+
+
+def _call_back(fn: Callable[[SampleInfo], Any], batch_size: int, lap: int, position: int) -> Any:
+    return fn(tuple.__new__(SampleInfo, (position, position % batch_size, position // batch_size, lap)))

@@ -1,0 +1,221 @@
+"""The worker's server: the job table, and the traffic between feeds and executors. It runs no user code."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stoker_protocol.loop import Loop
+from stoker_protocol.messages import Attach, Broken, Detach, Done, Lost, Notice, Ready, Report, Returned, Task
+from stoker_worker.note import ROW, TASK
+from stoker_worker.pool import Executor, Pool
+from stoker_worker.queue import Queue
+from stoker_worker.watch import Watch
+
+# How long the task of a closed feed may go on, on an executor that other feeds need.
+_ORPHAN_SECONDS = 1.0
+_TICK_SECONDS = 0.25
+
+
+@dataclass
+class _Feed:
+    job: int
+    ring: int  # a descriptor, which the receiver owns
+    workers: int
+    timeout: float | None
+    report: Callable[[Report, list[int]], None]
+
+
+class Server:
+    """Jobs and feeds are named by their trainer. Every task ends in one Done, Lost or Returned."""
+
+    def __init__(self, loop: Loop, memory_budget: int) -> None:
+        self._loop = loop
+        self._memory_budget = memory_budget
+        self._queue = Queue()
+        self._watch = Watch()
+        self._jobs: dict[int, Pool] = {}  # equal jobs share a pool
+        self._by_digest: dict[bytes, Pool] = {}
+        self._fresh: set[Pool] = set()
+        self._closing: set[Pool] = set()
+        self._feeds: dict[int, _Feed] = {}
+        self._executors: dict[int, tuple[Pool, Executor]] = {}
+        self._ticking = False
+
+    @property
+    def empty(self) -> bool:
+        return not self._jobs and not self._closing
+
+    def open_job(self, job: int, fd: int, *, fresh: bool) -> None:
+        """Takes over `fd`, the channel to the job's snapshot. A fresh job never joins an equal one."""
+        self._jobs[job] = Pool(self._loop, self, fd)
+        if fresh:
+            self._fresh.add(self._jobs[job])
+
+    def close_job(self, job: int) -> None:
+        for feed in [feed for feed, entry in self._feeds.items() if entry.job == job]:
+            self.close_feed(feed)
+        pool = self._jobs.pop(job)
+        if pool not in self._jobs.values():
+            self._by_digest = {
+                digest: other for digest, other in self._by_digest.items() if other is not pool
+            }
+            self._fresh.discard(pool)
+            self._closing.add(pool)
+            pool.close(lambda: self._closing.discard(pool))
+
+    def close(self) -> None:
+        for job in list(self._jobs):
+            self.close_job(job)
+
+    def open_feed(
+        self,
+        feed: int,
+        job: int,
+        ring: int,
+        workers: int,
+        timeout: float | None,
+        report: Callable[[Report, list[int]], None],
+    ) -> None:
+        self._feeds[feed] = _Feed(job, ring, workers, timeout, report)
+        self._join(feed)
+
+    def close_feed(self, feed: int) -> None:
+        if self._feeds.pop(feed, None) is None:
+            return
+        self._queue.remove_feed(feed)
+        for _, executor in self._executors.values():
+            if feed in executor.feeds:
+                executor.feeds.remove(feed)
+                executor.link.send(Detach(feed))
+        self._loop.soon(self._dispatch)
+
+    def submit(self, task: Task) -> None:
+        if task.feed in self._feeds:
+            self._queue.submit(task)
+            self._loop.soon(self._dispatch)
+
+    def cancel(self, feed: int) -> None:
+        if feed in self._feeds:
+            for task in self._queue.cancel(feed):
+                self._feeds[feed].report(Returned(task.id), [])
+
+    def oldest_running(self, feed: int) -> tuple[Task, int, float] | None:
+        """The feed's oldest running task, its executor's row, and the seconds spent on that row."""
+        now = time.monotonic()
+        found = [
+            (task, executor.note.words[ROW], self._watch.seconds(executor, now))
+            for _, executor in self._executors.values()
+            if (task := self._queue.running(executor.id)) and task.feed == feed
+        ]
+        return min(found, key=lambda entry: (entry[0].number, entry[0].first), default=None)
+
+    # What pools report.
+
+    def shipped(self, pool: Pool, digest: bytes) -> bool:
+        twin = self._by_digest.get(digest)
+        if twin is None or pool in self._fresh or isinstance(twin.verdict, Broken):
+            self._by_digest[digest] = pool
+            return True
+        jobs = [job for job, other in self._jobs.items() if other is pool]
+        self._jobs.update(dict.fromkeys(jobs, twin))
+        for feed, entry in self._feeds.items():
+            if entry.job in jobs:
+                waiting = self._queue.cancel(feed)
+                self._queue.remove_feed(feed)
+                entry.report(Notice(logging.INFO, "shares the set-up of an equal job; see refresh()"), [])
+                self._join(feed)
+                for task in waiting:
+                    self.submit(task)
+        return False
+
+    def announce(self, pool: Pool, report: Ready | Broken | Notice) -> None:
+        for entry in self._feeds.values():
+            if self._jobs[entry.job] is pool:
+                entry.report(report, [])
+
+    def executor_up(self, pool: Pool, executor: Executor) -> None:
+        self._executors[executor.id] = pool, executor
+        self._queue.add_executor(executor.id, pool)
+        self._loop.soon(self._dispatch)
+
+    def executor_down(self, pool: Pool, executor: Executor, how: str) -> None:
+        self._executors.pop(executor.id, None)
+        self._watch.forget(executor)
+        words = executor.note.words
+        for number, task in enumerate(self._queue.remove_executor(executor.id, pool)):
+            entry = self._feeds.get(task.feed)
+            if entry is None or isinstance(pool.verdict, Broken):
+                continue
+            if number == 0 and not executor.retiring and (words[TASK] == task.id or executor.killed_for):
+                entry.report(Lost(task.id, words[ROW], how, executor.note.stack()), [])
+            else:
+                self._queue.submit(task)
+        self._loop.soon(self._dispatch)
+
+    def executor_grew(self, pool: Pool) -> None:
+        executors = [executor for executor in pool.executors.values() if executor.up]
+        if any(executor.retiring for executor in executors):
+            return
+        if sum(executor.growth for executor in executors) <= self._memory_budget:
+            return
+        free = [executor for executor in executors if not self._queue.holds_stream(executor.id)]
+        if fattest := max(free, key=lambda executor: executor.growth, default=None):
+            fattest.retiring = True
+            self._queue.close_executor(fattest.id)
+            if self._queue.running(fattest.id) is None:
+                pool.kill(fattest)
+
+    def task_done(self, pool: Pool, executor: Executor, done: Done, fds: list[int]) -> None:
+        task = self._queue.finish(executor.id, done.seconds) if executor.id in self._executors else None
+        if task and (entry := self._feeds.get(task.feed)):
+            entry.report(done, fds)
+        else:
+            for fd in fds:
+                os.close(fd)
+        if executor.retiring and self._queue.running(executor.id) is None:
+            pool.kill(executor)
+        self._loop.soon(self._dispatch)
+
+    def _join(self, feed: int) -> None:
+        entry = self._feeds[feed]
+        pool = self._jobs[entry.job]
+        self._queue.add_feed(feed, pool, entry.workers)
+        for report in (*pool.notices, pool.verdict):
+            if report is not None:
+                entry.report(report, [])
+        pool.grow_to(entry.workers)
+
+    def _dispatch(self) -> None:
+        for executor_id, task in self._queue.assign(time.monotonic()):
+            executor = self._executors[executor_id][1]
+            if task.feed not in executor.feeds:
+                executor.feeds.add(task.feed)
+                executor.link.send(Attach(task.feed), [os.dup(self._feeds[task.feed].ring)])
+            executor.link.send(task)
+            if not self._ticking:
+                self._tick_later()
+
+    def _tick_later(self) -> None:
+        timeouts = [entry.timeout / 4 for entry in self._feeds.values() if entry.timeout]
+        self._ticking = True
+        self._loop.later(max(0.005, min([_TICK_SECONDS, *timeouts])), self._tick)
+
+    def _tick(self) -> None:
+        """Runs only while tasks do, so that an idle server never wakes."""
+        self._ticking = False
+        now = time.monotonic()
+        for pool, executor in self._executors.values():
+            task = self._queue.running(executor.id)
+            if task is None:
+                continue
+            if not self._ticking:
+                self._tick_later()
+            entry = self._feeds.get(task.feed)
+            limit = entry.timeout if entry else _ORPHAN_SECONDS
+            if self._watch.overdue(executor, task, limit, now) and executor.killed_for is None:
+                self._queue.close_executor(executor.id)
+                executor.retiring = False
+                pool.kill(executor, f"timed out (sample_timeout is {limit:g} s) and was killed")
+        self._dispatch()

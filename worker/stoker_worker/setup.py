@@ -1,0 +1,113 @@
+"""Turns a job as the user gave it into one that is ready to make samples."""
+
+import contextlib
+import copy
+import functools
+import importlib
+import inspect
+import types
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any
+
+from stoker_protocol import sources
+from stoker_protocol.messages import Kind, SourceInfo
+from stoker_protocol.randomness import derive, sampling
+from stoker_protocol.sources import Callback, Factory, Job, Map, Streams
+from stoker_worker.seeding import fix_globals
+
+
+@dataclass
+class Prepared:
+    job: Job
+    source: Any  # built and restored; never a Factory
+    info: SourceInfo
+
+    def roots(self) -> dict[str, Any]:
+        """Where to look for what the job holds."""
+        return {"source": sources.callback_of(self.source), "collate": self.job.collate}
+
+    def set_epoch(self, lap: int) -> bool:
+        """Whether anything was there to be told."""
+        owners = [thing.__self__ if inspect.ismethod(thing) else thing for thing in self.roots().values()]
+        distinct = {id(owner): owner for owner in owners}.values()
+        setters = [setter for owner in distinct if callable(setter := getattr(owner, "set_epoch", None))]
+        for setter in setters:
+            setter(lap)
+        return bool(setters)
+
+
+def has_set_up(source: Any) -> bool:
+    """Whether `prepare` runs more of the user's code for a forked source than `len`."""
+    return isinstance(source, Factory) or sources.restores_state(sources.callback_of(source))
+
+
+def prepare(job: Job, *, unpickled: bool) -> Prepared:
+    source = job.source
+    with fixed_seeds():
+        if not isinstance(source, Factory):
+            source = source if unpickled else _restored(source)
+            return Prepared(job, source, sources.describe(source))
+        while isinstance(source, Factory):
+            source = _target(source)(*source.args, **source.kwargs)
+        if not isinstance(source, Map):
+            return Prepared(job, source, sources.describe(source))
+        # The trainer does not have these keys, so executors look them up by position, or one iterates them.
+        keys, name = source.keys, sources.name_of(source)
+        if not isinstance(keys, Sized):
+            stream = functools.partial(_mapped, keys, source.fn)
+            return Prepared(job, Streams(stream, 1), SourceInfo(Kind.STREAMS, name, streams=1))
+        listed = keys if isinstance(keys, list | tuple | range) else list(keys)  # type: ignore[arg-type]
+        return Prepared(job, Map(listed, source.fn), SourceInfo(Kind.INDEXED, name, len(keys)))
+
+
+def initialise_executor(job: Job) -> None:
+    if job.worker_init is not None:
+        with fixed_seeds():
+            job.worker_init()
+
+
+@contextlib.contextmanager
+def fixed_seeds() -> Iterator[None]:
+    fix_globals()
+    with sampling(lambda: derive("set-up")):
+        yield
+
+
+def _target(factory: Factory) -> Callable[..., Any]:
+    if not isinstance(factory.target, str):
+        return factory.target
+    module, _, name = factory.target.partition(":")
+    target: Any = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    fix_globals()  # the import may have brought in torch
+    return target  # type: ignore[no-any-return]
+
+
+def _mapped(keys: Any, fn: Callable[[Any], Any], index: int, count: int) -> Iterable[Any]:
+    return (fn(key) for key in (keys if sources.is_iterable(keys) else keys()))
+
+
+def _restored(source: Any) -> Any:
+    """Takes the user's object through `__getstate__` and `__setstate__`, with no pickle in between."""
+    thing = sources.callback_of(source)
+    if not sources.restores_state(thing):
+        return source
+    if inspect.ismethod(thing):
+        thing = types.MethodType(thing.__func__, _restored_copy(thing.__self__))
+    else:
+        thing = _restored_copy(thing)
+    if not isinstance(source, Callback | Map | Streams):
+        return thing
+    source = copy.copy(source)
+    source.fn = thing
+    return source
+
+
+def _restored_copy(thing: Any) -> Any:
+    make, args, state, *items = (*thing.__reduce_ex__(5), None, None, None)
+    if any(items) or state is None:
+        return copy.copy(thing)
+    restored = make(*args)
+    # `self.__dict__ = state` must not tie the copy to the original.
+    restored.__setstate__(dict(state) if type(state) is dict else state)
+    return restored

@@ -1,0 +1,173 @@
+"""The template: sets a job up once, never runs a sample, and forks executors when the server asks.
+
+Where set-up runs the user's code, it does so in a child. The parent stays as it was, to say why that child
+died, or to take its place if set-up turns out not to survive a fork.
+"""
+
+import contextlib
+import functools
+import gc
+import logging
+import os
+import select
+import signal
+from collections.abc import Callable, Iterator
+
+from stoker_protocol import classes
+from stoker_protocol.channel import Channel
+from stoker_protocol.faults import fault_of
+from stoker_protocol.messages import Broken, Exited, Fault, Fork, Forkable, Notice, ToTemplate
+from stoker_protocol.sources import Job
+from stoker_worker import executor, inheritance, lifetime, native_threads, note, setup, survivors
+from stoker_worker.setup import Prepared
+
+# What the child writes in its note's row.
+_SERVING, _UNFORKABLE, _REPORTED = range(1, 4)
+
+
+def run_forked(server: Channel[ToTemplate], job: Job) -> None:
+    """In a snapshot of the trainer."""
+    os.environ.update(job.env)
+    native_threads.limit_loaded()
+    classes.inherit()
+    prepare = functools.partial(setup.prepare, job, unpickled=False)
+    if setup.has_set_up(job.source):
+        run(server, prepare)
+    elif prepared := _prepared(server, prepare):
+        _serve(server, prepared)
+
+
+def run(server: Channel[ToTemplate], prepare: Callable[[], Prepared]) -> None:
+    fd = note.create()
+    phase = note.Note(fd)
+
+    def child() -> None:
+        note.dump_stack_on_death(fd)
+        sockets = survivors.sockets()
+        prepared = _prepared(server, prepare)
+        if prepared is None:
+            phase.words[note.ROW] = _REPORTED
+        elif left := survivors.left_by_set_up(sockets):
+            text = f"set-up leaves {left}, which a fork would break, so it runs again in each executor"
+            server.send(Notice(logging.WARNING, f"{text}. To set up once, move that to worker_init"))
+            phase.words[note.ROW] = _UNFORKABLE
+        else:
+            phase.words[note.ROW] = _SERVING
+            _serve(server, prepared)
+
+    code = _wait(lifetime.fork(child), server, phase)
+    if phase.words[note.ROW] == _UNFORKABLE:
+        _Forker(server, prepare).serve()
+    elif phase.words[note.ROW] not in (_SERVING, _REPORTED):
+        server.send(
+            Broken(Fault(f"could not be set up: the process {note.cause_of_death(code)}", phase.stack()))
+        )
+
+
+def _prepared(server: Channel[ToTemplate], prepare: Callable[[], Prepared]) -> Prepared | None:
+    try:
+        return prepare()
+    except BaseException as error:
+        server.send(Broken(fault_of(error, "could not be set up:")))
+        return None
+
+
+def _serve(server: Channel[ToTemplate], prepared: Prepared) -> None:
+    if prepared.job.worker_init is None and (held := survivors.held_by(prepared.roots())):
+        text = f"the source holds {held}, which does not work after a fork: make it in worker_init"
+        server.send(Notice(logging.WARNING, text))
+    native_threads.before_fork(os.environ)
+    _Forker(server, lambda: prepared).serve()
+
+
+def _wait(pid: int, server: Channel[ToTemplate], phase: note.Note) -> int:
+    """The child's exit code. A child that is still in set-up when the server hangs up is killed."""
+    with _child_signals() as signals:
+        poller = select.poll()
+        poller.register(signals[0], select.POLLIN)
+        poller.register(server, select.POLLRDHUP)
+        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            for fd, _ in poller.poll():
+                if fd == signals[0]:
+                    os.read(fd, 4096)
+                else:
+                    poller.unregister(server)
+                    if phase.words[note.ROW] != _SERVING:
+                        os.kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(ended[1])
+
+
+@contextlib.contextmanager
+def _child_signals() -> Iterator[tuple[int, int]]:
+    """A pipe that is written to when a child ends."""
+    ends = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(ends[1], warn_on_full_buffer=False)
+    try:
+        yield ends
+    finally:
+        _no_child_signals(ends)
+
+
+def _no_child_signals(ends: tuple[int, int]) -> None:
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for fd in ends:
+        os.close(fd)
+
+
+class _Forker:
+    """As the executors' parent, it alone can kill them with no race on their pids, and learn how they died."""
+
+    def __init__(self, server: Channel[ToTemplate], prepare: Callable[[], Prepared]) -> None:
+        self._server = server
+        self._prepare = prepare
+        self._pids: dict[int, int] = {}
+        self._offsets = inheritance.read_offsets()
+
+    def serve(self) -> None:
+        gc.freeze()  # so that collections in executors do not dirty the pages that they share
+        with _child_signals() as signals:
+            poller = select.poll()
+            poller.register(signals[0], select.POLLIN)
+            poller.register(self._server, select.POLLIN)
+            try:
+                self._server.send(Forkable())
+                while True:
+                    for fd, _ in poller.poll():
+                        if fd == signals[0]:
+                            os.read(fd, 4096)
+                            self._reap()
+                        else:
+                            self._obey(signals)
+            finally:
+                for pid in self._pids.values():
+                    os.kill(pid, signal.SIGKILL)
+                for pid in self._pids.values():
+                    os.waitpid(pid, 0)
+
+    def _obey(self, signals: tuple[int, int]) -> None:
+        messages, fds = self._server.receive()
+        for message in messages:
+            if isinstance(message, Fork):
+                try:
+                    self._pids[message.executor] = lifetime.fork(lambda: self._executor(signals, *fds))
+                except OSError as error:
+                    self._server.send(Broken(Fault(f"cannot fork an executor ({error}): use fewer workers")))
+                for fd in fds:
+                    os.close(fd)
+            elif pid := self._pids.get(message.executor):
+                os.kill(pid, note.DUMP_SIGNAL if message.dump else signal.SIGKILL)
+
+    def _executor(self, signals: tuple[int, int], channel_fd: int, note_fd: int) -> None:
+        _no_child_signals(signals)
+        self._server.close()
+        inheritance.reopen(self._offsets)
+        executor.run(channel_fd, note_fd, self._prepare)
+
+    def _reap(self) -> None:
+        for executor_id, pid in list(self._pids.items()):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                del self._pids[executor_id]
+                self._server.send(Exited(executor_id, os.waitstatus_to_exitcode(status)))

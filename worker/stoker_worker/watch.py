@@ -1,0 +1,37 @@
+"""Times samples from outside, by seeing that an executor's note has not changed.
+
+So an executor reads no clock for each sample, and a sample is never timed too long: only up to a tick too short.
+"""
+
+from stoker_protocol.messages import COLLATING, IDLE, WHOLE_BATCH, Task
+from stoker_worker.note import ROW, TASK, TICK
+from stoker_worker.pool import Executor
+
+# Added to the time limit of an executor that is in Stoker's own code, such as copying a large batch.
+_OWN_WORK_SECONDS = 5.0
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._seen: dict[Executor, tuple[tuple[int, ...], float]] = {}
+
+    def overdue(self, executor: Executor, task: Task, limit: float | None, now: float) -> bool:
+        """Looks at the note of an executor that has `task`, whose samples may take `limit` seconds each."""
+        words = executor.note.words
+        row = words[ROW]
+        state = task.id, words[TASK], row, words[TICK]
+        if executor not in self._seen or self._seen[executor][0] != state:
+            self._seen[executor] = state, now
+        if limit is None:
+            return False
+        if row in (WHOLE_BATCH, COLLATING):
+            limit *= task.order.rows
+        elif row == IDLE:
+            limit += _OWN_WORK_SECONDS
+        return self.seconds(executor, now) >= limit
+
+    def seconds(self, executor: Executor, now: float) -> float:
+        return now - self._seen[executor][1] if executor in self._seen else 0.0
+
+    def forget(self, executor: Executor) -> None:
+        self._seen.pop(executor, None)
