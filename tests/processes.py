@@ -1,0 +1,118 @@
+"""What the tests can see of processes from outside. Only descendants of the test run are ever looked at."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+from coordination import PATIENCE, wait_until
+
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans():
+    """Keep a process among our descendants when its parent dies, so that a leak cannot hide under init."""
+    if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "prctl")
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def descendants():
+    return {child.pid for child in psutil.Process().children(recursive=True) if alive(child.pid)}
+
+
+def command_line(pid):
+    try:
+        return " ".join(psutil.Process(pid).cmdline())
+    except psutil.NoSuchProcess:
+        return ""
+
+
+def receivers():
+    return [
+        child.pid for child in psutil.Process().children() if "stoker/receiver" in command_line(child.pid)
+    ]
+
+
+def wait_for_exit(pids, timeout=PATIENCE):
+    wait_until(lambda: not any(map(alive, pids)), f"processes {sorted(pids)} to end", timeout)
+
+
+def reap_orphans():
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def descriptors(pid="self"):
+    """The process's open descriptors, as pairs of number and target."""
+    found = set()
+    for number in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            found.add((int(number), os.readlink(f"/proc/{pid}/fd/{number}")))
+    return found
+
+
+def mappings(containing="memfd:stoker", pid="self"):
+    return {line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if containing in line}
+
+
+class Script:
+    """A training script in an interpreter and a process group of its own.
+
+    It starts with `np`, `stoker`, `sources` and the test's `journal` defined, and with its address space
+    capped, so that a missing limit in the loader cannot exhaust the machine's memory.
+    """
+
+    PRELUDE = """\
+        import os, resource, sys
+        resource.setrlimit(resource.RLIMIT_AS, (16 << 30, 16 << 30))
+        import numpy as np
+        import coordination, sources, stoker
+        journal = coordination.Journal({directory!r})
+    """
+
+    def __init__(self, path, code, env):
+        path.write_text(
+            textwrap.dedent(self.PRELUDE.format(directory=str(path.parent))) + textwrap.dedent(code)
+        )
+        self._stdout, self._stderr = path.with_suffix(".out"), path.with_suffix(".err")
+        search_path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(search_path), **env}
+        env.pop("PYTHONUNBUFFERED", None)
+        with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
+            self.process = subprocess.Popen(
+                [sys.executable, path],
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                env=env,
+                cwd=path.parent,
+                start_new_session=True,
+            )
+
+    @property
+    def stderr(self):
+        return self._stderr.read_text()
+
+    def wait(self, timeout=2 * PATIENCE):
+        return self.process.wait(timeout)
+
+    def output(self):
+        """What the script printed, once it has ended well."""
+        assert self.wait() == 0, self.stderr
+        return self._stdout.read_text().strip()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
