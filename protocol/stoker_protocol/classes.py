@@ -50,7 +50,8 @@ def _all_classes() -> Iterator[type]:
     seen: set[int] = set()
     stack: list[type] = [object]
     while stack:
-        for cls in type.__subclasses__(stack.pop()):
+        subclasses: list[type] = type.__subclasses__(stack.pop())
+        for cls in subclasses:
             if id(cls) not in seen:
                 seen.add(id(cls))
                 stack.append(cls)

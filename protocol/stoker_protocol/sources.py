@@ -114,7 +114,7 @@ def is_iterable(value: Any) -> bool:
 
 
 def is_one_shot(value: Any) -> bool:
-    """Whether it is an iterator that cannot start again. One with an `__iter__` of its own may reset there."""
+    """Whether it is an iterator that cannot start again. One with its own `__iter__` may reset there."""
     return isinstance(value, Iterator) and not inspect.isfunction(type(value).__iter__)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import select
-import signal
 import subprocess
 from typing import Protocol
 
@@ -11,6 +10,7 @@ from stoker.leases import Leases
 from stoker.options import Options
 from stoker.receiver.messages import Settings, ToReceiver, ToTrainer
 from stoker_protocol.channel import Hangup
+from stoker_protocol.exits import cause_of_death
 from stoker_protocol.sources import Job
 
 
@@ -83,8 +83,7 @@ class Embedded:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(0.5)
         if process.returncode is not None and process.returncode < 0:
-            name = signal.strsignal(-process.returncode)
-            return f"its receiver process was ended by signal {-process.returncode} ({name}), perhaps for want of memory"
+            return f"its receiver process {cause_of_death(process.returncode)}"
         return "its receiver process has failed, and says why on standard error"
 
     def original_error(self) -> None:

@@ -38,7 +38,7 @@ def identity(job: Job, key: str | None, start: str) -> Hashable | None:
     source = job.source
     if key is None and not isinstance(source, Factory):
         return None
-    parts = [type(source), job.collate, job.worker_init, sorted(job.env.items()), start, key]
+    parts: list[Any] = [type(source), job.collate, job.worker_init, sorted(job.env.items()), start, key]
     if key is None:
         parts += [source.target, source.args, source.kwargs]
     else:
@@ -62,7 +62,7 @@ class _Freezer:
         self._functions: set[int] = set()
 
     def freeze(self, value: Any, depth: int) -> Hashable:
-        cls = type(value)
+        cls: Any = type(value)
         self._parts += 1
         if cls in IMMUTABLE or cls is range or isinstance(value, pathlib.PurePath):
             return cls, value

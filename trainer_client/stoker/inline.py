@@ -115,7 +115,7 @@ class Inline:
             with self._as_worker(runner.seeder):
                 done, spilled = runner.run(task, self._ring)
         except UsedUp:
-            summary = "cannot be read again: with workers=0 an iterator lasts one epoch. Pass its generator function"
+            summary = "is in an iterator, which lasts one epoch with workers=0: pass a generator function"
             done, spilled = Done(task.id, fault=Fault(summary)), []
         if isinstance(runner.error, KeyboardInterrupt):
             raise runner.error  # the task stays, for the next call

@@ -64,7 +64,7 @@ class Leases:
         return self._ring.fd
 
     def take(self, slot: Slot, size: int) -> Array:
-        """The slot's bytes, of which `size` matter. A small batch is copied, so that keeping it costs no page."""
+        """The slot's bytes, of which `size` matter. A small batch is copied, so keeping it costs no page."""
         view = self._ring.view(slot)
         if size <= INLINE_BYTES:
             memory = np.frombuffer(bytearray(view[:size]), np.uint8)

@@ -14,10 +14,9 @@ from stoker.feed import Feed
 from stoker.inline import Inline
 from stoker.logs import log
 from stoker.options import Options
+from stoker.outline import Outline
 from stoker.progress import Place, Progress
-from stoker.receiver import plans, rules, steps
-from stoker.receiver.messages import Cursor, Delivery, Gauge, Settings
-from stoker.supplier import Supplier
+from stoker.receiver.messages import Delivery, Gauge
 from stoker.tally import Tally
 from stoker.unwrapping import unwrap
 from stoker_protocol import sources
@@ -35,13 +34,15 @@ class Reader:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.lock = threading.RLock()
-        self.progress = Progress(options.steps, self._cursor_at)
+        self.progress = Progress(
+            options.steps, lambda batch: self._outline.cursor_at(batch, self._source_info)
+        )
         self.tally = Tally()
         self._owner = os.getpid()
         self._behind_error: Place | None = None  # where next() goes on after a SampleError
         self._stuck: SampleError | None = None
         self._unchecked: state.Origin | None = None  # of a state that was loaded before set-up had ended
-        self._connect(fresh=False)
+        self._connect(None)
 
     def check(self) -> None:
         if os.getpid() != self._owner:
@@ -53,11 +54,7 @@ class Reader:
 
     def refresh(self) -> None:
         old = self.feed
-        self._connect(fresh=True)
-        if old.supplier and (self.options.sampled or old.supplier.one_shot):
-            self.feed.supplier = (
-                old.supplier
-            )  # its keys are no part of the snapshot, and cannot be drawn again
+        self._connect(self._outline)
         self.tally.earlier_wait_seconds += old.waited
         self.tally.earlier_restarts += old.connection.leases.gauges[Gauge.RESTARTS]
         self._stuck = None
@@ -81,7 +78,7 @@ class Reader:
         used, before = self.progress.used, self.progress.place
         self.progress.begin()
         place = self.progress.place
-        # The user may have called set_epoch on a sampler, unless it is in the middle of an order that goes on.
+        # The user may have changed a sampler's order, unless this epoch goes on in the middle of it.
         goes_on = used and place.cursor is before.cursor and place.cursor.position > 0
         anew = (self.options.sampled and not goes_on) or self._stuck is not None
         self._behind_error = self._stuck = None
@@ -96,7 +93,8 @@ class Reader:
             progress.place, self._behind_error = self._behind_error, None
             progress.used = True
         if self._unchecked:
-            self._check_state(self._unchecked, feed.wait_for_set_up())
+            state.check(self._unchecked, self._outline.origin(feed.wait_for_set_up()))
+            self._unchecked = None
         empty_laps = 0
         while not progress.place.over:
             before = progress.place
@@ -117,26 +115,22 @@ class Reader:
         return END
 
     def length(self) -> int:
-        if self.options.steps == math.inf:
-            raise TypeError(f"loader {show(self.options.name)} has no len(), since steps is infinite")
-        count = int(self.options.steps) if self.options.steps else self._batches_a_lap()[0]
-        if count is None:
-            raise TypeError(
-                f"loader {show(self.options.name)} has no len(): its source has no length, and no steps"
-            )
-        return count
+        steps, name = self.options.steps, show(self.options.name)
+        if steps == math.inf:
+            raise TypeError(f"loader {name} has no len(), since steps is infinite")
+        if steps:
+            return int(steps)
+        if batches := self._outline.batches(self._source_info):
+            return batches[0]
+        raise TypeError(f"loader {name} has no len(), since its source has none and steps is not set")
 
     def state_dict(self) -> dict[str, Any]:
-        return state.save(
-            self.progress.to_save(), self._unchecked or self._origin(self.feed.info or self._guess)
-        )
+        return state.save(self.progress.to_save(), self._unchecked or self._outline.origin(self.feed.info))
 
     def load_state_dict(self, saved: Any) -> None:
         place, origin = state.load(saved)
-        info = self.feed.info or self._guess
-        self._check_state(origin, info)
-        if info is None or (info.kind is Kind.INDEXED and info.length is None and not self.feed.info):
-            self._unchecked = origin
+        state.check(origin, self._outline.origin(self.feed.info))
+        self._unchecked = None if self._outline.certain or self.feed.info else origin
         if self.options.steps is not None and place.step >= self.options.steps:
             place = place._replace(over=True)
         self.progress.restore(place)
@@ -167,21 +161,23 @@ class Reader:
             "restarts": tally.earlier_restarts + gauges[Gauge.RESTARTS],
         }
 
-    def _connect(self, *, fresh: bool) -> None:
+    def _connect(self, earlier: Outline | None) -> None:
         started = time.monotonic()
         options, source = self.options, self.options.source
-        guess, settings = _foresee(options)
-        supplier = Supplier(options, settings) if settings.supplied else None
+        outline = Outline(options)
+        if earlier and earlier.supplier and (options.sampled or earlier.supplier.one_shot):
+            outline.supplier = earlier.supplier  # its keys are no part of the snapshot
         if isinstance(source, sources.Map):
             source = copy.copy(source)
             source.keys = ()  # they stay here
         job = sources.Job(source, options.collate, options.worker_init, options.env)
         connection: Connection
-        connection = (
-            Embedded(job, options, settings, fresh=fresh) if options.workers else Inline(job, settings)
-        )
-        self._guess, self._settings, self._connected_at = guess, settings, started
-        self.feed = Feed(connection, settings, supplier, options.name)
+        if options.workers:
+            connection = Embedded(job, options, outline.settings, fresh=earlier is not None)
+        else:
+            connection = Inline(job, outline.settings)
+        self._outline, self._connected_at = outline, started
+        self.feed = Feed(connection, outline.settings, outline.supplier, options.name)
 
     def _hand_over(self, delivery: Delivery) -> Any:
         tally, feed, progress = self.tally, self.feed, self.progress
@@ -231,69 +227,12 @@ class Reader:
         return error
 
     def _index(self, delivery: Delivery, fault: Fault) -> Any:
-        return reports.index_of(fault, delivery.order, self._settings.recipe, self.feed.wait_for_set_up())
-
-    def _batches_a_lap(self) -> tuple[int | None, int]:
-        """None if that is unknown; and the positions that each of them moves the cursor by."""
-        settings, supplier = self._settings, self.feed.supplier
-        if supplier:
-            length, size = supplier.length(), supplier.size
-        else:
-            info = self.feed.info or self._guess
-            if info is None or (info.kind is Kind.INDEXED and info.length is None):
-                info = self._info_for_length()
-            length = info.length if info.length is not None or settings.world > 1 else settings.length
-            size, settings = plans.division(settings, info)
-        return None if length is None else steps.count(length, size, settings), settings.world * size
-
-    def _info_for_length(self) -> SourceInfo:
-        if self._settings.length is not None:
-            return SourceInfo(Kind.INDEXED, "", self._settings.length)
-        with self.lock:
-            return self.feed.wait_for_set_up()
-
-    def _cursor_at(self, batch: int) -> Cursor | None:
-        if not batch:
-            return Cursor()
-        count, stride = self._batches_a_lap()
-        info = self.feed.info or self._guess
-        if not count or (info and info.kind is Kind.STREAMS):
-            return None
-        lap, step = divmod(batch, count)
-        return Cursor(lap, step * stride)
-
-    def _origin(self, info: SourceInfo | None) -> state.Origin:
-        options, settings = self.options, self._settings
-        order = "sampler" if options.sampler is not None else "batch_sampler" if options.sampled else "source"
-        length = (
-            self.feed.supplier.length() if self.feed.supplier and not options.sampled else settings.length
-        )
-        streams = info is not None and info.kind is Kind.STREAMS
-        return state.Origin(
-            kind=info.kind.value if info else None,
-            name=info.name if info else None,
-            length=info.length if info and info.length is not None else None if streams else length,
-            streams=info.streams if info else None,
-            key=options.key,
-            seed=options.seed,
-            shuffle=options.shuffle,
-            order=order,
-            shard=[settings.rank, settings.world] if streams else None,
+        return reports.index_of(
+            fault, delivery.order, self._outline.settings.recipe, self.feed.wait_for_set_up()
         )
 
-    def _check_state(self, origin: state.Origin, info: SourceInfo | None) -> None:
-        state.check(origin, self._origin(info))
-        self._unchecked = None
-
-
-def _foresee(options: Options) -> tuple[SourceInfo | None, Settings]:
-    """What the trainer can tell of the source without setting it up. Raises if the arguments do not fit it."""
-    source = options.source
-    if isinstance(source, sources.Factory):
-        return None, options.settings(source.length)
-    measure = not sources.restores_state(source)
-    info = sources.describe(source, measure=measure)
-    settings = options.settings(info.length)
-    if objection := (rules.late_objection if measure else rules.objection)(settings, info):
-        raise (TypeError if objection.startswith("source") else ValueError)(objection)
-    return info, settings
+    def _source_info(self) -> SourceInfo:
+        if self.feed.info is None:
+            with self.lock:
+                return self.feed.wait_for_set_up()
+        return self.feed.info

@@ -108,5 +108,5 @@ def check(saved: Origin, own: Origin) -> None:
         if theirs is not None and ours is not None and theirs != ours:
             what = "source" if field in ("kind", "name", "length", "streams", "key") else "loader"
             raise StateError(
-                f"the state is from another {what}: its {field} is {show(theirs)}, and this one's is {show(ours)}"
+                f"the state is from another {what}: its {field} is {show(theirs)}, not {show(ours)}"
             )

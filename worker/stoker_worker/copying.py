@@ -33,13 +33,11 @@ def copy_of_object(value: Any) -> Any:
     try:
         return unpack(Packed(value).to_bytes())
     except Exception as error:
-        raise Unfit(
-            f"holds a {type(value).__name__} that cannot travel to the trainer, as pickling it"
-        ) from error
+        raise Unfit(f"holds a {type(value).__name__} that cannot travel, as pickling it") from error
 
 
 class Copier:
-    """For the samples of one task, in a batch of `rows` that goes to `collate`: a name, a function or None."""
+    """For one task's samples, in a batch of `rows` that goes to `collate`: a name, a function or None."""
 
     def __init__(self, collate: object, rows: int) -> None:
         self._for_function = callable(collate)

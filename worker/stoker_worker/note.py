@@ -63,13 +63,3 @@ def dump_stack_on_death(fd: int) -> None:
         exit_now(status)
 
     os._exit = exit_with_stack
-
-
-def cause_of_death(code: int) -> str:
-    """Words for an exit code, which is negative for a signal."""
-    if code >= 0:
-        return f"exited with status {code}"
-    if -code == signal.SIGKILL:
-        return "was killed by SIGKILL, as when memory runs out"
-    name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
-    return f"was killed by {name} ({signal.strsignal(-code)})"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from stoker_protocol import channel
+from stoker_protocol.exits import cause_of_death
 from stoker_protocol.loop import Link, Loop
 from stoker_protocol.messages import (
     Broken,
@@ -207,7 +208,7 @@ class Pool:
         if self.executors.pop(executor.id, None) is None:
             return
         executor.link.close()
-        how = executor.killed_for or note.cause_of_death(exited.code)
+        how = executor.killed_for or cause_of_death(exited.code)
         self._listener.executor_down(self, executor, how)
         if not executor.up:
             self._failed_starts += 1

@@ -122,12 +122,15 @@ class Queue:
         contended = False  # a lane with a better claim waits for the budget, so let executors run dry
         for lane in lanes:
             pool = self._pools.get(lane.job, [])
-            if lane.shut_out_since is not None and now - lane.shut_out_since >= PATIENCE_SECONDS:
-                overdraft = max(0, 1 - free)
-            else:
-                overdraft = 0
             before = len(lane.running)
-            self._fill(lane, pool, min(lane.limit - before, free + overdraft), not contended, assigned)
+            room = min(lane.limit - before, free)
+            if (
+                not before
+                and lane.shut_out_since is not None
+                and now - lane.shut_out_since >= PATIENCE_SECONDS
+            ):
+                room = max(room, 1)
+            self._fill(lane, pool, room, not contended, assigned)
             free -= len(lane.running) - before
             contended = contended or bool(lane.waiting and pool and len(lane.running) < lane.limit)
             if lane.running and free >= 0:

@@ -41,7 +41,7 @@ class RowWriter:
     def fill(
         self, get: Callable[[Any], Any], keys: Iterator[tuple[int, Any]], note: memoryview
     ) -> tuple[Any] | None:
-        """Takes (row, key) pairs up to a sample that does not match, and returns that. The note has its row."""
+        """Takes (row, key) pairs up to a sample that does not match, and returns that one."""
         return self._loop(get, keys, note, *self._sinks)  # type: ignore[no-any-return]
 
     def finish(self, stop: int) -> list[list[Any]] | None:

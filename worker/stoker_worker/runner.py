@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker_protocol import shared_memory
+from stoker_protocol.arrays import as_array
 from stoker_protocol.keys import keys_of
 from stoker_protocol.layout import columns_of, layout_of
 from stoker_protocol.messages import (
@@ -248,7 +249,7 @@ class Runner:
         if not isinstance(blob, Slot):
             return None if blob is None else unpack(blob)
         if callable(self._prepared.job.collate):
-            # Copy on write: the user's collate may change its samples, and must find them whole if it is retried.
+            # Copy on write: the user's collate may change its samples, and a retry needs them whole.
             return unpack(shared_memory.map_file(self._ring.fd, blob.size, blob.offset, private=True))
         return unpack(self._ring.view(blob))
 
@@ -282,4 +283,5 @@ def _length(batch: Any) -> int:
     """The samples in a batch that the user's code made: the length of its first list or array."""
     while type(batch) in (tuple, dict) and batch:
         batch = next(iter(batch.values() if type(batch) is dict else batch))
-    return len(batch) if isinstance(batch, list) or getattr(batch, "ndim", 0) else 1
+    array = as_array(batch)
+    return len(batch) if isinstance(batch, list) or (array is not None and array.ndim) else 1

@@ -57,7 +57,7 @@ def prepare(job: Job, *, unpickled: bool) -> Prepared:
         if not isinstance(keys, Sized):
             stream = functools.partial(_mapped, keys, source.fn)
             return Prepared(job, Streams(stream, 1), SourceInfo(Kind.STREAMS, name, streams=1))
-        listed = keys if isinstance(keys, list | tuple | range) else list(keys)  # type: ignore[arg-type]
+        listed = keys if isinstance(keys, list | tuple | range) else list(keys)
         return Prepared(job, Map(listed, source.fn), SourceInfo(Kind.INDEXED, name, len(keys)))
 
 
@@ -104,7 +104,8 @@ def _restored(source: Any) -> Any:
 
 
 def _restored_copy(thing: Any) -> Any:
-    make, args, state, *items = (*thing.__reduce_ex__(5), None, None, None)
+    reduced: list[Any] = [*thing.__reduce_ex__(5), None]
+    make, args, state, *items = reduced
     if any(items) or state is None:
         return copy.copy(thing)
     restored = make(*args)

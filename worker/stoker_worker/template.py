@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 
 from stoker_protocol import classes
 from stoker_protocol.channel import Channel
+from stoker_protocol.exits import cause_of_death
 from stoker_protocol.faults import fault_of
 from stoker_protocol.messages import Broken, Exited, Fault, Fork, Forkable, Notice, ToTemplate
 from stoker_protocol.sources import Job
@@ -59,9 +60,7 @@ def run(server: Channel[ToTemplate], prepare: Callable[[], Prepared]) -> None:
     if phase.words[note.ROW] == _UNFORKABLE:
         _Forker(server, prepare).serve()
     elif phase.words[note.ROW] not in (_SERVING, _REPORTED):
-        server.send(
-            Broken(Fault(f"could not be set up: the process {note.cause_of_death(code)}", phase.stack()))
-        )
+        server.send(Broken(Fault(f"could not be set up: the process {cause_of_death(code)}", phase.stack())))
 
 
 def _prepared(server: Channel[ToTemplate], prepare: Callable[[], Prepared]) -> Prepared | None:
@@ -117,7 +116,7 @@ def _no_child_signals(ends: tuple[int, int]) -> None:
 
 
 class _Forker:
-    """As the executors' parent, it alone can kill them with no race on their pids, and learn how they died."""
+    """As the executors' parent, only it can kill them with no race on their pids, and learn how they died."""
 
     def __init__(self, server: Channel[ToTemplate], prepare: Callable[[], Prepared]) -> None:
         self._server = server

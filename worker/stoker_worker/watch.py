@@ -1,6 +1,6 @@
 """Times samples from outside, by seeing that an executor's note has not changed.
 
-So an executor reads no clock for each sample, and a sample is never timed too long: only up to a tick too short.
+So an executor reads no clock for each sample. A sample is timed up to a tick too short, never too long.
 """
 
 from stoker_protocol.messages import COLLATING, IDLE, WHOLE_BATCH, Task

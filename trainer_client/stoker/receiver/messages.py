@@ -92,7 +92,7 @@ class Supply(Record):
 
 
 class Took(Record):
-    """Trainer to receiver: the user took `count` more deliveries, and let go of the slots at these offsets."""
+    """Trainer to receiver: took `count` more deliveries, and let go of the slots at `released`."""
 
     count: int
     released: list[int]

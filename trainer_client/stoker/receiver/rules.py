@@ -8,15 +8,13 @@ def objection(settings: Settings, info: SourceInfo) -> str | None:
     recipe, kind = settings.recipe, info.kind
     if kind is not Kind.INDEXED:
         if recipe.shuffle:
-            return (
-                "shuffle=True needs an indexed source, with __len__ and __getitem__: others keep their order"
-            )
+            return "shuffle=True needs an indexed source, with __len__ and __getitem__"
         if settings.sampled:
             return "a sampler or batch_sampler needs an indexed source, with __getitem__"
     if settings.unsharded_ranks > 1 and not settings.sampled and kind is not Kind.CALLBACK:
         return (
-            f"shard is missing in a run of {settings.unsharded_ranks} ranks, so each would get the same samples. "
-            'Pass shard="auto", or shard=(0, 1) if the source shards itself or all ranks should get everything'
+            f"shard is missing in a run of {settings.unsharded_ranks} ranks, so each would get the same "
+            'samples. Pass shard="auto", or shard=(0, 1) if the source shards itself or every rank needs all'
         )
     if kind is Kind.STREAMS:
         if recipe.on_error != "raise":
@@ -27,19 +25,23 @@ def objection(settings: Settings, info: SourceInfo) -> str | None:
             return "streams differ in length, so with several ranks they need steps, or even=False"
         if settings.has_steps and info.streams < settings.world:
             return (
-                f"shard leaves a rank without a stream, as there are {info.streams} for {settings.world} ranks. "
-                "Use stoker.Streams with a larger count, or shard=(0, 1) if the source shards itself"
+                f"shard leaves a rank without a stream, as there are {info.streams} for {settings.world} "
+                "ranks. Use stoker.Streams with a larger count, or shard=(0, 1) if the source shards itself"
             )
     return None
 
 
-def late_objection(settings: Settings, info: SourceInfo) -> str | None:
-    """Once the source's length is known for sure."""
+def missing_length(settings: Settings, info: SourceInfo) -> str | None:
     if info.kind is Kind.INDEXED and info.length is None and not settings.sampled:
         return "source has __getitem__ but no __len__: add that, or pass a sampler"
+    return None
+
+
+def late_objection(settings: Settings, info: SourceInfo) -> str | None:
+    """Once set-up has ended."""
     if settings.length is not None and info.length is not None and settings.length != info.length:
         return (
             f"its length is {info.length} on the worker, but {settings.length} in the trainer. "
             "Is the Factory's length wrong, or is its key in use for another source?"
         )
-    return objection(settings, info)
+    return missing_length(settings, info) or objection(settings, info)

@@ -2,8 +2,8 @@
 
 A pure state machine: call an event method, then `advance` for the tasks to send and the batches to deliver.
 
-    admitted --tasks done--> all rows in place, or one whole batch ----------------> decided --oldest--> delivered
-                       \\--> loose samples --a task collates them--> finished batch --/
+    admitted --> its tasks leave all rows in place, or one whole batch --> decided --> delivered when oldest
+             --> they leave loose samples, which one more task collates --> decided
 
 Space is reserved in batch order at admission, and a retried task keeps its space. No slot is freed while a
 task that was given it is still with the worker.
@@ -93,9 +93,7 @@ class Scheduler:
             if lost.row >= 0:
                 subject = "was"
             else:
-                subject = (
-                    f"is the first of a batch {'whose collate' if lost.row == COLLATING else 'that'} was"
-                )
+                subject = f"starts a batch {'whose collate' if lost.row == COLLATING else 'that'} was"
             summary = f"{subject} running at {crashes} crashes. The last time, its executor {lost.how}"
             row = lost.row if lost.row >= 0 else task.first
             self.done(Done(task.id, fault=Fault(summary, lost.traceback, row=row)))
@@ -115,7 +113,7 @@ class Scheduler:
         return tasks, deliveries
 
     def held_up_by(self) -> int | None:
-        """The number of the batch that idles executors by filling the window, while the trainer runs short."""
+        """The batch that keeps the window full, and so executors idle, while the trainer runs short."""
         idle = len(self._running) < self._parallelism()
         short = len(self._untaken) <= self.forecast.window // 4
         window_full = len(self._batches) + len(self._untaken) >= self.forecast.window
@@ -242,9 +240,9 @@ class Scheduler:
 
     def _collate(self, batch: Batch, order: Order, parts: list[Part]) -> None:
         batch.collating = True
-        if batch.spare is None and (size := self.forecast.spare(Form.BATCH, order.rows)):
-            if self._ring.used + size <= self._ring.limit or batch is self._batches[0]:
-                batch.spare = self._reserve(batch, size)
+        size = 0 if batch.spare else self.forecast.spare(Form.BATCH, order.rows)
+        if size and (self._ring.used + size <= self._ring.limit or batch is self._batches[0]):
+            batch.spare = self._reserve(batch, size)
         task = self._task(batch, order, 0, order.rows, batch.spare)
         self._send(batch, replace(task, parts=parts, seconds=None))
 

@@ -1,0 +1,43 @@
+"""The ring's bookkeeping."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stoker.receiver.ring import Ring
+from stoker_protocol.shared_memory import PAGE, region_of
+
+
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.tuples(st.sampled_from("aaflt"), st.integers(1, 40 << 20)), max_size=80))
+def test_slots_never_overlap_and_free_memory_stays_within_the_limit(events):
+    ring, used, lent = Ring(64 << 20), [], []
+    for event, number in events:
+        if event == "a":
+            used.append(ring.allocate(number))
+            assert used[-1].size >= number
+        elif event == "f" and used:
+            ring.free(used.pop(number % len(used)))
+        elif event == "l" and used:
+            lent.append(used.pop(number % len(used)))
+            ring.lend(lent[-1])
+        elif event == "t" and lent:
+            ring.take_back(lent.pop(number % len(lent)).offset)
+        end = PAGE
+        for slot in sorted(used + lent + ring.shed, key=lambda slot: slot.offset):
+            assert slot.offset >= end and slot.offset % PAGE == 0
+            end = slot.offset + slot.size
+            assert end <= sum(region_of(slot.offset))
+        ring.shed.clear()
+        assert ring.used == sum(slot.size for slot in used)
+        assert ring.warm <= max(0, ring.limit - ring.used) or not used
+
+
+def test_steady_use_settles_on_the_same_slots():
+    ring = Ring(1 << 30)
+    offsets = set()
+    for round_ in range(1000):
+        slot = ring.allocate(1_000_000 + 100 * round_)
+        offsets.add(slot.offset)
+        ring.lend(slot)
+        ring.take_back(slot.offset)
+    assert len(offsets) <= 2 and not ring.shed

@@ -1,0 +1,80 @@
+"""What the trainer knows of a source's kind and length, before set-up has ended and after."""
+
+from collections.abc import Callable
+
+from stoker.options import Options
+from stoker.receiver import plans, rules, steps
+from stoker.receiver.messages import Cursor
+from stoker.state import Origin
+from stoker.supplier import Supplier
+from stoker_protocol import sources
+from stoker_protocol.messages import Kind, SourceInfo
+
+
+class Outline:
+    """Raises if the arguments do not fit the source, as far as that shows without setting it up."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        source = options.source
+        self._guess: SourceInfo | None = None
+        self.certain = not isinstance(source, sources.Factory) and not sources.restores_state(source)
+        if isinstance(source, sources.Factory):
+            self.settings = options.settings(source.length)
+        else:
+            self._guess = sources.describe(source, measure=self.certain)
+            self.settings = options.settings(self._guess.length)
+            if self.certain and (missing := rules.missing_length(self.settings, self._guess)):
+                raise TypeError(missing)
+            if objection := rules.objection(self.settings, self._guess):
+                raise ValueError(objection)
+        self.supplier = Supplier(options, self.settings) if self.settings.supplied else None
+
+    def batches(self, ask: Callable[[], SourceInfo]) -> tuple[int, int] | None:
+        """This rank's batches in a lap, and the positions that each moves the cursor by; None if unknown.
+
+        `ask` waits for set-up, and is called only if nothing else can tell.
+        """
+        settings, length = self.settings, self.settings.length
+        if self.supplier:
+            length, size = self.supplier.length(), self.supplier.size
+        else:
+            info = self._guess
+            if length is None and not self.certain:
+                info = ask()
+                length = info.length
+            size, settings = plans.division(settings, info or SourceInfo(Kind.INDEXED, ""))
+        return None if length is None else (steps.count(length, size, settings), settings.world * size)
+
+    def cursor_at(self, batch: int, ask: Callable[[], SourceInfo]) -> Cursor | None:
+        """Where the nth batch of all laps starts, if that can be told."""
+        if not batch:
+            return Cursor()
+        count, stride = self.batches(ask) or (0, 0)
+        if not count or (not self.certain and ask().kind is Kind.STREAMS):
+            return None
+        lap, step = divmod(batch, count)
+        return Cursor(lap, step * stride)
+
+    def origin(self, info: SourceInfo | None) -> Origin:
+        """`info` is what set-up has reported, if it has."""
+        options, settings = self._options, self.settings
+        info = info or self._guess
+        length = info.length if info else settings.length
+        if self.supplier and not options.sampled:
+            length = self.supplier.length()
+        return Origin(
+            kind=info.kind.value if info else None,
+            name=info.name if info else None,
+            length=length,
+            streams=info.streams if info else None,
+            key=options.key,
+            seed=options.seed,
+            shuffle=options.shuffle,
+            order="sampler"
+            if options.sampler is not None
+            else "batch_sampler"
+            if options.sampled
+            else "source",
+            shard=[settings.rank, settings.world] if info and info.kind is Kind.STREAMS else None,
+        )
