@@ -64,6 +64,7 @@ def test_a_wrong_value_is_refused_by_name(name):
         (stoker.Callback(int), {"sampler": [0]}, "sampler"),
         (STREAMS, {"shuffle": True}, "shuffle"),
         (STREAMS, {"batch_sampler": [[0]]}, "batch_sampler"),
+        (STREAMS, {"on_error": "skip"}, "on_error"),
         (STREAMS, {"shard": (0, 2)}, "steps"),
         (lambda: (yield 1), {"shuffle": True}, "shuffle"),
     ],

@@ -188,7 +188,7 @@ def test_a_killed_template_ends_in_recovery_or_an_error(load, start):
         for batch in batches:
             seen += batch[0].tolist()
     except stoker.SourceError as error:
-        assert "SIGKILL" in str(error)
+        assert "template" in str(error)
     else:
         assert len(seen) == 200
     assert seen == list(range(len(seen)))

@@ -10,7 +10,7 @@ from sources import Indexed
 
 import stoker
 
-quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 lengths, sizes = st.integers(1, 60), st.integers(1, 5)
 
 

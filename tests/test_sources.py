@@ -157,7 +157,9 @@ def test_map_copies_a_list_and_knows_its_length(load):
 def test_an_iterator_of_keys_lasts_one_epoch_and_loses_none_to_a_throwaway_iter(load):
     loader = load(stoker.Map(iter(range(9)), int), 2)
     iter(loader)
-    assert [flat(loader), flat(loader)] == [list(range(9)), []]
+    assert flat(loader) == list(range(9))
+    with pytest.raises(stoker.SourceError, match="iterator"):
+        list(loader)
 
 
 @pytest.mark.parametrize(

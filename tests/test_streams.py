@@ -229,15 +229,18 @@ def test_resuming_from_state_needs_a_stream_that_has_one(load):
         list(load(stoker.Streams(numbered_stream, 2, resume="state"), 2))
 
 
-@pytest.mark.parametrize("on_error", ["raise", "skip"])
-def test_a_stream_that_raised_cannot_go_on(load, workers, on_error):
-    batches = iter(
-        load(lambda: (yield from map(failing_at(5), range(20))), 2, workers=workers, on_error=on_error)
-    )
+def test_a_stream_that_raised_cannot_go_on(load, workers):
+    batches = iter(load(lambda: (yield from map(failing_at(5), range(20))), 2, workers=workers))
     assert lists(islice(batches, 2)) == [[0, 1], [2, 3]]
     for _ in range(2):
         with pytest.raises(stoker.SampleError, match="corrupt file 5"):
             next(batches)
+
+
+def test_a_stream_that_raised_does_not_move_the_start_of_a_later_loader(load, workers):
+    with pytest.raises(stoker.SampleError):
+        list(load(lambda: (yield from map(failing_at(5), range(10))), 2, workers=workers))
+    assert flat(load(Iterable(), 2, workers=workers)) == list(range(10))
 
 
 def test_a_stream_that_always_crashes_at_one_item_names_it(load):
