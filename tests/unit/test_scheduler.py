@@ -110,8 +110,9 @@ def test_the_first_batch_is_spread_and_tiny_batches_are_not():
     assert [(task.number, task.first, task.stop) for task in world.tasks] == [(0, r, r + 1) for r in range(4)]
     for _ in range(30):
         world.finish(0)
-    assert (world.tasks[-1].first, world.tasks[-1].stop) == (0, 4)
-    assert world.tasks[-1].layout is not None
+    youngest = max(world.tasks, key=lambda task: task.number)
+    assert (youngest.first, youngest.stop, youngest.parts) == (0, 4, None)
+    assert youngest.layout is not None
 
 
 def test_a_trainer_that_takes_nothing_stops_the_ring_at_its_limit():

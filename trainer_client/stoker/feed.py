@@ -18,6 +18,7 @@ from stoker_protocol.messages import Broken, Notice, Ready, SourceInfo
 
 LONG_WAIT = 10.0
 _ANSWER_SECONDS = 1.0
+_REPORT_SECONDS = 0.002  # how long a wait may leave the receiver behind on what was taken
 # How long one call may draw keys while it has a batch to return, or nothing to wait for.
 _DRAW_SECONDS = 0.0002
 _FIRST_DRAW_SECONDS = 0.02
@@ -145,13 +146,15 @@ class Feed:
     def _wait(self, done: Callable[[], bool], deadline: float) -> None:
         started = time.monotonic()
         ask_at, answer_by = started + LONG_WAIT, math.inf
+        report_at = started + _REPORT_SECONDS * bool(self._unreported)
         while not done():
             self.check()
-            if self._unreported > self.window >> 3 or len(self._leases.released) > self.window >> 3:
-                self.report()
             now = time.monotonic()
-            busy = self._supply(0)
-            if self.connection.wait(0 if busy else max(1e-3, min(deadline, ask_at, answer_by) - now)):
+            if now >= report_at:
+                report_at = math.inf
+                self.report()
+            wake_at = min(deadline, ask_at, answer_by, report_at)
+            if self.connection.wait(0 if self._supply(0) else max(1e-3, wake_at - now)):
                 self._read()
             elif (now := time.monotonic()) >= deadline:
                 raise TimeoutError(f"loader {show(self._name)} is not ready yet")
