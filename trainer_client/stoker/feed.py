@@ -6,6 +6,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from stoker import reports
 from stoker.connection import Connection
 from stoker.logs import log
@@ -91,7 +93,7 @@ class Feed:
         delivery = inbox.popleft()
         after = delivery.after
         if cursor.marks and after.lap == cursor.lap:
-            after.marks = cursor.marks | after.marks
+            after = delivery.after = replace(after, marks=cursor.marks | after.marks)
         self._taken += 1
         self._unreported += 1
         if self.supplier and (error := self.supplier.taken()):

@@ -112,7 +112,7 @@ class Supplier:
         if self._iterator is None:
             self._open(cursor.position)
         # Looking one step further tells whether this is the lap's last batch.
-        self._look_ahead(2 * wanted if settings.drop_last else wanted + settings.world)
+        self._look_ahead(2 * wanted if settings.drop_last else wanted + 1)
         ahead, end = self._drawn_ahead, Supply(None, Cursor(lap + 1))
         if self._error is not None and len(ahead) < wanted:
             return Step(cursor, end, [], self._error)
@@ -120,7 +120,7 @@ class Supplier:
         drawn = [ahead.popleft() for _ in range(min(wanted, len(ahead)))]
         if share is None:
             return Step(cursor, end, drawn)
-        last = self._error is None and steps.share(len(ahead), self.size, settings) is None
+        last = self._error is None and steps.ends_lap(len(ahead), self.size, settings)
         if last:
             ahead.clear()
         own = drawn[share.offset : share.offset + share.rows] or [drawn[share.offset % len(drawn)]]

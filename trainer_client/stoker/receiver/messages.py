@@ -34,7 +34,7 @@ class Tail(Record):
     used: int = 0
 
 
-class Cursor(Record):
+class Cursor(Record, frozen=True):
     """A place between two batches."""
 
     lap: int = 0

@@ -49,7 +49,7 @@ class Counted:
         lap, position = self._cursor.lap, self._cursor.position
         share = steps.share(self._length - position, self._size, self._settings)
         following = position + self._settings.world * self._size
-        last = steps.share(self._length - following, self._size, self._settings) is None
+        last = steps.ends_lap(self._length - following, self._size, self._settings)
         self._cursor = Cursor(lap + 1) if last else Cursor(lap, following)
         if share is None:
             return Entry(None, self._cursor)

@@ -114,13 +114,12 @@ class Scheduler:
 
     def held_up_by(self) -> int | None:
         """The batch that keeps the window full, and so executors idle, while the trainer runs short."""
-        idle = len(self._running) < self._parallelism()
         short = len(self._untaken) <= self.forecast.window // 4
         window_full = len(self._batches) + len(self._untaken) >= self.forecast.window
-        return self._batches[0].number if idle and short and window_full and self._batches else None
+        return self._batches[0].number if short and window_full and self._could_run_more() and self._batches else None
 
-    def _parallelism(self) -> int:
-        return self._settings.workers
+    def _could_run_more(self) -> bool:
+        return self._has_credit()
 
     def _restart(self, cursor: Cursor) -> None:
         while self._batches:

@@ -26,6 +26,11 @@ def share(left: int, size: int, settings: Settings) -> Share | None:
     return Share(rank, 1, repeated=1) if settings.even else None
 
 
+def ends_lap(left: int, size: int, settings: Settings) -> bool:
+    """Whether no rank has a step to go. Until then all ranks' cursors agree, so any rank's state resumes."""
+    return left <= 0 or (settings.drop_last and left < settings.world * size)
+
+
 def count(length: int, size: int, settings: Settings) -> int:
     """This rank's batches in a lap."""
     full, left = divmod(length, settings.world * size)

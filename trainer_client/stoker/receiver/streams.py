@@ -70,8 +70,8 @@ class StreamScheduler(Scheduler):
         self._changed: dict[int, Mark] = {}
         self._tails: deque[_Held] = deque()
 
-    def _parallelism(self) -> int:
-        return min(self._settings.workers, len(self._rotation.live))
+    def _could_run_more(self) -> bool:
+        return len(self._running) < min(self._settings.workers, len(self._rotation.live))
 
     def _restart(self, cursor: Cursor) -> None:
         super()._restart(cursor)
