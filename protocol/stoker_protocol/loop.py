@@ -17,6 +17,7 @@ from stoker_protocol.channel import MAX_PACKET, Channel, Hangup, encode
 
 M = TypeVar("M")
 Action = Callable[[], None]
+_PACKETS_A_TURN = 32
 
 
 class Loop:
@@ -28,6 +29,7 @@ class Loop:
         self._timers: list[tuple[float, int, Action]] = []
         self._serial = itertools.count()
         self._soon: dict[Action, None] = {}
+        self._nap = 0.0
 
     def watch(self, fd: int, handler: Callable[[int], None], *, write: bool = False) -> None:
         events = select.EPOLLIN | (select.EPOLLOUT if write else 0)
@@ -45,6 +47,10 @@ class Loop:
         """Runs `action` once before the next sleep, however often it is asked for."""
         self._soon[action] = None
 
+    def nap(self, seconds: float) -> None:
+        """Lets events gather for this long before the next are handled."""
+        self._nap = seconds
+
     def run(self, until: Callable[[], bool]) -> None:
         soon, timers = self._soon, self._timers
         while True:
@@ -54,6 +60,9 @@ class Loop:
                 action()
             if until():
                 return
+            if self._nap:
+                time.sleep(self._nap)
+                self._nap = 0.0
             timeout = max(0.0, timers[0][0] - time.monotonic()) if timers else -1
             for fd, events in self._epoll.poll(timeout, 64):
                 if handler := self._handlers.get(fd):
@@ -116,7 +125,9 @@ class Link(Generic[M]):
         if events & select.EPOLLOUT:
             self._flush()
         if events != select.EPOLLOUT:
-            self._read()
+            for _ in range(_PACKETS_A_TURN):
+                if self.closed or not self._read():
+                    break
 
     def _read(self) -> bool:
         try:

@@ -13,7 +13,7 @@ from stoker_protocol.orders import Read
 
 # Tasks wait inside an executor only up to this much expected work. That spares tiny tasks a round trip
 # each, and keeps anything slower free to go to whichever executor is first.
-PIPELINE_SECONDS = 0.005
+PIPELINE_SECONDS = 0.012
 PIPELINE_TASKS = 16
 # A lane that has been shut out for this long may run one executor over the budget, so that another
 # loader's stuck samples cannot stop it.
@@ -108,6 +108,11 @@ class Queue:
     def running(self, executor: int) -> Task | None:
         seat = self._seats.get(executor)
         return seat.tasks[0] if seat and seat.tasks else None
+
+    def backlog(self) -> float:
+        """The least expected work that any busy executor has behind its running task."""
+        seats = [seat for lane in self._lanes.values() for seat in lane.running]
+        return min([(len(seat.tasks) - 1) * (seat.tasks[-1].seconds or 0) for seat in seats], default=0.0)
 
     def holds_stream(self, executor: int) -> bool:
         return self._seats[executor].streams > 0

@@ -4,9 +4,9 @@ A tiny sample costs less than a walk over its structure does, so the loop is gen
 generated text holds only names that are made here: the user's keys and classes come in as constants.
 """
 
-import array
 import functools
 import itertools
+import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,8 +34,7 @@ class RowWriter:
         # For each leaf, what has been gathered and not yet written. None for large arrays.
         self._gathered: list[list[Any] | None] = [[] if gathers else None for gathers in small]
         self._sinks = [
-            view if values is None else values.append
-            for view, values in zip(self._views, self._gathered, strict=True)
+            view if values is None else values for view, values in zip(self._views, self._gathered, strict=True)
         ]
 
     def fill(
@@ -55,7 +54,7 @@ class RowWriter:
                 continue
             try:
                 view[self._first : stop] = _as_column(leaf, values)
-            except OverflowError:
+            except struct.error:
                 return None
         return others
 
@@ -73,8 +72,9 @@ class RowWriter:
 def _as_column(leaf: Leaf, values: list[Any]) -> Any:
     if leaf.kind is LeafKind.ARRAY:
         return np.ndarray((len(values), *leaf.shape), leaf.dtype, b"".join(values))
-    if leaf.cls is int:
-        return np.frombuffer(array.array("q", values), np.int64)
+    if leaf.cls in (int, float):
+        code = "q" if leaf.cls is int else "d"
+        return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), leaf.dtype)
     return np.array(values, leaf.dtype)
 
 
@@ -98,8 +98,9 @@ def _compile(spec: bytes) -> tuple[Callable[..., Any], list[bool]]:
     sinks = "".join(f", sink{number}" for number in range(len(source.gathers)))
     # Every check comes before any write, so that a miss leaves no part of its sample behind.
     body = "".join(f"        {line}\n" for line in (*source.checks, *source.writes))
+    shared = "".join(f", {name}={name}" for name in source.shared)
     text = (
-        f"def fill(get, keys, note{sinks}):\n"
+        f"def fill(get, keys, note{sinks}{shared}):\n"
         "    for row, key in keys:\n"
         "        note[0] = row\n"
         f"        sample = get(key)\n{body}"
@@ -117,12 +118,14 @@ class _Source:
         self.checks: list[str] = []
         self.writes: list[str] = []
         self.gathers: list[bool] = []
+        self.shared: list[str] = []  # constants that the loop may replace by equal objects
         self.constants: dict[str, Any] = {
             "__name__": __name__,
             "ndarray": np.ndarray,
             "as_array": as_array,
             "split": split,
             "other": _other,
+            "same": lambda dtype, expected: dtype if dtype == expected else None,
             "PLAIN": IMMUTABLE.difference(SCALAR_DTYPES),
             "NO_MATCH": _NO_MATCH,
         }
@@ -140,10 +143,8 @@ class _Source:
             self.checks.append(f"fields, values = split({value}, {self._constant(node)})")
             self._miss_if(f"fields != {self._constant(tree.keys)}")
             value = "values"
-        else:
-            self._miss_if(f"len({value}) != {len(tree.children)}")
         children = [self._name("value") for _ in tree.children]
-        self.checks.append(f"[{', '.join(children)}] = {value}")
+        self.checks += [f"try: [{', '.join(children)}] = {value}", "except ValueError: return (sample,)"]
         for name, child in zip(children, tree.children, strict=True):
             self.match(name, child)
 
@@ -152,20 +153,26 @@ class _Source:
             value = self._name("value")
             self.checks.append(f"{value} = sample")
         sink = f"sink{len(self.gathers)}"
-        write = f"{sink}({value})"
+        write = f"{sink}.append({value})"
         if leaf.kind is LeafKind.OTHER:
             self._miss_if(f"type({value}) not in PLAIN and ({value} := other({value})) is NO_MATCH")
         elif leaf.kind is LeafKind.ARRAY:
             self._miss_if(f"type({value}) is not ndarray and ({value} := as_array({value})) is None")
-            self._miss_if(f"{value}.shape != {self._constant(leaf.shape)}")
-            self._miss_if(f"{value}.dtype != {self._constant(leaf.dtype)}")
+            if len(leaf.shape) == 1:  # cheaper than building the shape
+                self._miss_if(f"{value}.ndim != 1 or len({value}) != {int(leaf.shape[0])}")
+            else:
+                self._miss_if(f"{value}.shape != {self._constant(leaf.shape)}")
+            # Comparing identity is cheaper, and a source's arrays tend to share one dtype object.
+            dtype = self._constant(leaf.dtype)
+            self.shared.append(dtype)
+            self._miss_if(f"{value}.dtype is not {dtype} and ({dtype} := same({value}.dtype, {dtype})) is None")
             small = leaf.dtype.itemsize * np.prod(leaf.shape) <= _SMALL_BYTES
-            write = f"{sink}({value}.tobytes())" if small else f"{sink}[row] = {value}"
+            write = f"{sink}.append({value}.tobytes())" if small else f"{sink}[row] = {value}"
         else:
             self._miss_if(f"type({value}) is not {self._constant(leaf.cls)}")
             if leaf.dtype.kind in "mMV":  # one class, many dtypes
                 self._miss_if(f"{value}.dtype != {self._constant(leaf.dtype)}")
-                write = f"{sink}({value}.copy())"
+                write = f"{sink}.append({value}.copy())"
         self.writes.append(write)
         self.gathers.append(write.endswith(")"))
 

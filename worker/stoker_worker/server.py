@@ -16,6 +16,7 @@ from stoker_worker.watch import Watch
 # How long the task of a closed feed may go on, on an executor that other feeds need.
 _ORPHAN_SECONDS = 1.0
 _TICK_SECONDS = 0.25
+_NAP_SECONDS = 0.003
 
 
 @dataclass
@@ -196,6 +197,9 @@ class Server:
             executor.link.send(task)
             if not self._ticking:
                 self._tick_later()
+        # Waking for each tiny task would take a tenth of a core from the executors.
+        if (backlog := self._queue.backlog()) > _NAP_SECONDS:
+            self._loop.nap(min(backlog / 2, _NAP_SECONDS))
 
     def _tick_later(self) -> None:
         timeouts = [entry.timeout / 4 for entry in self._feeds.values() if entry.timeout]

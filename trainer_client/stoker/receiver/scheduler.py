@@ -24,7 +24,7 @@ from stoker_protocol.orders import Order
 
 MAX_CRASHES = 3
 # Tasks are sent this far ahead of the executors, so that none waits for the receiver.
-_CREDIT_SECONDS = 0.01
+_CREDIT_SECONDS = 0.02
 
 
 class Scheduler:
