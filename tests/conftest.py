@@ -28,6 +28,8 @@ def pytest_collection_finish():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
+    if report.skipped and os.environ.get("STOKER_TESTS_MUST_RUN"):
+        report.outcome, report.longrepr = "failed", f"no test may skip here: {report.longrepr}"
     item.stash[FAILED] = report.failed
     return report
 

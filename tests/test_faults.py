@@ -245,3 +245,32 @@ def test_a_long_wait_logs_what_it_waits_for(load, journal, monkeypatch, caplog, 
         finally:
             journal.note("released")
         assert waiting.result(PATIENCE) == [4321]
+
+
+def test_a_crash_among_tiny_samples_names_the_very_sample(load):
+    def crash_on_one(index):
+        if index == 200_077:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        return index
+
+    loader = load(stoker.Map(range(10**6), crash_on_one), 1000)
+    batches = iter(loader)
+    assert np.array_equal(np.concatenate([next(batches) for _ in range(200)]), np.arange(200_000))
+    with pytest.raises(stoker.SampleError, match="crash_on_one") as caught:
+        next(batches)
+    assert (caught.value.index, loader.stats()["restarts"]) == (200_077, 3)
+
+
+def test_tiny_samples_keep_their_own_generators_and_indices(load):
+    def rarely_more(index):
+        if index == 99_999:
+            raise KeyError(index)
+        return stoker.rng().random() if index % 5003 == 0 else 0.0
+
+    def drawn(batch_size):
+        loader = load(stoker.Map(range(100_500), rarely_more), batch_size, on_error="skip")
+        return np.concatenate(list(loader))
+
+    tiny = drawn(1000)
+    assert (len(tiny), len(set(tiny))) == (100_499, 22)
+    assert np.array_equal(tiny, drawn(250))

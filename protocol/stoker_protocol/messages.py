@@ -102,6 +102,8 @@ class Task(Record):
     spare: Slot | None  # for the blob
     seconds: float | None  # the expected cost
     parts: list[Part] | None = None
+    # For samples so tiny that noting each would cost a tenth: note only segments. A retry notes each again.
+    brisk: bool = False
 
 
 class Done(Record):

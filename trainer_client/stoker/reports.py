@@ -50,6 +50,8 @@ def reason_for_wait(answer: Waiting | None, recipe: Recipe, info: SourceInfo | N
         return f"{sample}, before which set_epoch or a stream's replay is running"
     elif answer.row < 0:
         sample = f"the batch that starts at {sample}"
+    elif not answer.exact:
+        sample += " or one shortly after it"
     return f"{sample}, which has been running for {answer.seconds:.0f} s. sample_timeout would end it"
 
 

@@ -17,6 +17,7 @@ from stoker_protocol.layout import Leaf, LeafKind, columns_of
 from stoker_protocol.messages import Layout
 from stoker_protocol.tree import Node, Tree, node_of, split
 from stoker_worker.copying import Unfit, copy_of_object
+from stoker_worker.note import ROW
 
 # Arrays up to this size are gathered as bytes and written together, which is cheaper than row by row.
 _SMALL_BYTES = 1024
@@ -26,22 +27,26 @@ _NO_MATCH = object()
 class RowWriter:
     """Writes rows `first` onward of a slot that has `rows` in all."""
 
-    def __init__(self, layout: Layout, memory: memoryview, rows: int, first: int) -> None:
+    def __init__(self, layout: Layout, memory: memoryview, rows: int, first: int, *, brisk: bool) -> None:
         self._columns = columns_of(layout.spec)
         self._first = first
         self._views: list[Any] = list(self._columns.views(memory, rows))
-        self._loop, small = _compile(layout.spec)
+        self._loop, small, self._brisk = _compile(layout.spec, brisk)
         # For each leaf, what has been gathered and not yet written. None for large arrays.
         self._gathered: list[list[Any] | None] = [[] if gathers else None for gathers in small]
         self._sinks = [
-            view if values is None else values for view, values in zip(self._views, self._gathered, strict=True)
+            view if values is None else values
+            for view, values in zip(self._views, self._gathered, strict=True)
         ]
 
-    def fill(
-        self, get: Callable[[Any], Any], keys: Iterator[tuple[int, Any]], note: memoryview
-    ) -> tuple[Any] | None:
-        """Takes (row, key) pairs up to a sample that does not match, and returns that one."""
-        return self._loop(get, keys, note, *self._sinks)  # type: ignore[no-any-return]
+    def fill(self, get: Callable[[Any], Any], keys: Any, start: int, note: memoryview) -> tuple[Any] | None:
+        """Writes rows from `start` on, up to a sample that does not match, and returns that one."""
+        note[ROW] = start
+        return self._loop(get, keys, start, note, *self._sinks)  # type: ignore[no-any-return]
+
+    def row(self, note: memoryview) -> int:
+        """The row that `fill` is at, or stopped at."""
+        return self._first + len(self._sinks[0]) if self._brisk else note[ROW]
 
     def finish(self, stop: int) -> list[list[Any]] | None:
         """Writes what was gathered, and returns the leaves without a column. None if an int is too large."""
@@ -90,8 +95,8 @@ def _other(value: Any) -> Any:
 
 
 @functools.lru_cache(64)
-def _compile(spec: bytes) -> tuple[Callable[..., Any], list[bool]]:
-    """The loop, and for each leaf whether it gathers."""
+def _compile(spec: bytes, brisk: bool) -> tuple[Callable[..., Any], list[bool], bool]:
+    """The loop; for each leaf, whether it gathers; and whether the loop leaves the note alone."""
     columns = columns_of(spec)
     source = _Source(iter(columns.leaves))
     source.match("sample", columns.tree)
@@ -99,14 +104,13 @@ def _compile(spec: bytes) -> tuple[Callable[..., Any], list[bool]]:
     # Every check comes before any write, so that a miss leaves no part of its sample behind.
     body = "".join(f"        {line}\n" for line in (*source.checks, *source.writes))
     shared = "".join(f", {name}={name}" for name in source.shared)
-    text = (
-        f"def fill(get, keys, note{sinks}{shared}):\n"
-        "    for row, key in keys:\n"
-        "        note[0] = row\n"
-        f"        sample = get(key)\n{body}"
+    brisk = brisk and bool(source.gathers) and all(source.gathers)
+    loop = (
+        "for key in keys:" if brisk else f"for row, key in enumerate(keys, start):\n        note[{ROW}] = row"
     )
+    text = f"def fill(get, keys, start, note{sinks}{shared}):\n    {loop}\n        sample = get(key)\n{body}"
     exec(compile(text, "<stoker_worker rows>", "exec"), source.constants)
-    return source.constants["fill"], source.gathers
+    return source.constants["fill"], source.gathers, brisk
 
 
 class _Source:
@@ -165,7 +169,9 @@ class _Source:
             # Comparing identity is cheaper, and a source's arrays tend to share one dtype object.
             dtype = self._constant(leaf.dtype)
             self.shared.append(dtype)
-            self._miss_if(f"{value}.dtype is not {dtype} and ({dtype} := same({value}.dtype, {dtype})) is None")
+            self._miss_if(
+                f"{value}.dtype is not {dtype} and ({dtype} := same({value}.dtype, {dtype})) is None"
+            )
             small = leaf.dtype.itemsize * np.prod(leaf.shape) <= _SMALL_BYTES
             write = f"{sink}.append({value}.tobytes())" if small else f"{sink}[row] = {value}"
         else:

@@ -54,6 +54,7 @@ class Runner:
         self._ring: RingView
         self._done: Done
         self._spilled: list[int]
+        self._made: Sampling | None = None
 
     def run(self, task: Task, ring: RingView) -> tuple[Done, list[int]]:
         """The result and, if its blob fitted neither the message nor the spare slot, a descriptor of it."""
@@ -113,8 +114,13 @@ class Runner:
     def _sampled(self, get: Any = None) -> Sampling:
         task, made = self._task, self._sampling()
         if task.layout and task.slot:
-            made.writer = RowWriter(task.layout, self._ring.view(task.slot), task.order.rows, task.first)
-        made.one_by_one(get)
+            memory = self._ring.view(task.slot)
+            made.writer = RowWriter(task.layout, memory, task.order.rows, task.first, brisk=task.brisk)
+        self._made = made
+        try:
+            made.one_by_one(get)
+        finally:
+            self._made = None
         return made
 
     def _leave(self, made: Sampling) -> None:
@@ -261,7 +267,8 @@ class Runner:
         return seeds_of(self._task, self._prepared.info.kind)(purpose, position)
 
     def _sample_seed(self) -> int:
-        task, row = self._task, self._note[ROW]
+        task, writer = self._task, self._made and self._made.writer
+        row = writer.row(self._note) if writer else self._note[ROW]
         if row == REOPENING:
             return self._reopening_seed
         if row == COLLATING:

@@ -1,7 +1,7 @@
 """Calls the user's callback for a task's rows, with seeds, and deals with what it raises."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stoker_protocol.faults import fault_of
@@ -79,10 +79,9 @@ class Sampling:
         for segment in range(bounds.index(first), bounds.index(task.stop)):
             low, high = bounds[segment : segment + 2]
             self._seeder.seed(self._seeds("segment", start + low))
-            pairs = enumerate(keys[low - first : high - first], low)
             if self.writer:
-                self._fill(self.writer, get, pairs)
-            for row, key in pairs:
+                low = self._fill(self.writer, get, low, high)
+            for row, key in enumerate(keys[low - first : high - first], low) if low < high else ():
                 if self._done.ended:
                     break
                 note[ROW] = row
@@ -139,17 +138,22 @@ class Sampling:
         keys: Sequence[Any] = source.keys  # type: ignore[assignment]
         return lambda position: source.fn(keys[position])
 
-    def _fill(self, writer: RowWriter, get: Callable[[Any], Any], pairs: Iterator[tuple[int, Any]]) -> None:
+    def _fill(self, writer: RowWriter, get: Callable[[Any], Any], low: int, high: int) -> int:
+        """Returns the first row that is still to be made."""
+        note, first = self._note, self._task.first
         try:
-            miss = writer.fill(get, pairs, self._note)
+            miss = writer.fill(get, self._keys[low - first : high - first], low, note)
         except BaseException as error:
-            self.leave_rows(self._note[ROW])
-            self._raised(error, self._note[ROW], get)
-        else:
-            if miss is not None:
-                row = self._note[ROW]
-                self.leave_rows(row)
-                self._keep(miss[0], row, self._keys[row - self._task.first])
+            row = note[ROW] = writer.row(note)
+            self.leave_rows(row)
+            self._raised(error, row, get)
+            return row + 1
+        if miss is None:
+            return high
+        row = note[ROW] = writer.row(note)
+        self.leave_rows(row)
+        self._keep(miss[0], row, self._keys[row - first])
+        return row + 1
 
     def _keep(self, sample: Any, row: int, key: Any) -> None:
         last = row == self._task.stop - 1

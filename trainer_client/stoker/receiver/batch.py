@@ -1,5 +1,6 @@
 """A batch in the making, and when its tasks' results decide it."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from stoker.receiver.messages import Cursor
@@ -21,7 +22,7 @@ class Batch:
     tasks: list[Task] = field(default_factory=list)  # in row order
     results: dict[int, Done] = field(default_factory=dict)  # by task
     running: int = 0  # tasks that are with the worker, and so may write to its slots
-    crashes: dict[int, int] = field(default_factory=dict)  # by row
+    crashes: defaultdict[int | None, int] = field(default_factory=lambda: defaultdict(int))  # by row
     collating: bool = False
     forgiven: list[Fault] = field(default_factory=list)
     ended: bool = False

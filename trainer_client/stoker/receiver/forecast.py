@@ -60,6 +60,8 @@ class Forecast:
         if self.row_seconds is None:
             return bounds
         seconds = self.row_seconds * rows
+        if seconds < 2 * _LEAST_TASK_SECONDS:
+            return 0, rows
         to_fill_pool = min(-(-self._workers // self.window), int(seconds / _LEAST_TASK_SECONDS))
         segments = len(bounds) - 1
         tasks = max(to_fill_pool, int(seconds / TASK_SECONDS) + 1) if self._workers > 1 else 1

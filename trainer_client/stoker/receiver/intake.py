@@ -59,7 +59,9 @@ class Intake:
         scheduler = self.scheduler
         if not isinstance(message, Seek | Supply | Took):
             running = self._worker.oldest_running(self.feed)
-            self._send(Waiting(running[0].order, *running[1:]) if running else Waiting())
+            self._send(
+                Waiting(running[0].order, *running[1:], not running[0].brisk) if running else Waiting()
+            )
         elif scheduler is None:
             self._early = [message] if isinstance(message, Seek) else [*self._early, message]
         elif isinstance(message, Took):

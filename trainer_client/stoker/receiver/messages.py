@@ -132,6 +132,7 @@ class Waiting(Record):
     order: Order | None = None
     row: int = 0
     seconds: float = 0.0
+    exact: bool = True  # or else `row` is the first of a segment
 
 
 Control = OpenJob | CloseJob | OpenFeed

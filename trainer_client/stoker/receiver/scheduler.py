@@ -25,6 +25,7 @@ from stoker_protocol.orders import Order
 MAX_CRASHES = 3
 # Tasks are sent this far ahead of the executors, so that none waits for the receiver.
 _CREDIT_SECONDS = 0.02
+_BRISK_SECONDS = 5e-6
 
 
 class Scheduler:
@@ -39,6 +40,7 @@ class Scheduler:
         self._ring = ring
         self._splittable = splittable
         self._largest_batch = settings.largest_batch
+        self._may_be_brisk = settings.sample_timeout is None
         self._numbers = itertools.count()
         self._task_ids = itertools.count()
         self._next: Entry | None = None  # planned, and waiting for room
@@ -84,7 +86,11 @@ class Scheduler:
     def lost(self, lost: Lost) -> None:
         self.restarts += 1
         batch, task = self._running[lost.task]
-        crashes = batch.crashes[lost.row] = batch.crashes.get(lost.row, 0) + 1
+        # A brisk task's crash could be any row's, and so counts for whichever crashes next.
+        where = None if task.brisk else lost.row
+        batch.crashes[where] += 1
+        crashes = 1 if where is None else batch.crashes[where] + min(batch.crashes[None], 1)
+        task.brisk = False
         if batch.gone:
             self._back(task.id)
         elif crashes < MAX_CRASHES:
@@ -116,7 +122,11 @@ class Scheduler:
         """The batch that keeps the window full, and so executors idle, while the trainer runs short."""
         short = len(self._untaken) <= self.forecast.window // 4
         window_full = len(self._batches) + len(self._untaken) >= self.forecast.window
-        return self._batches[0].number if short and window_full and self._could_run_more() and self._batches else None
+        return (
+            self._batches[0].number
+            if short and window_full and self._could_run_more() and self._batches
+            else None
+        )
 
     def _could_run_more(self) -> bool:
         return self._has_credit()
@@ -187,20 +197,9 @@ class Scheduler:
     def _task(self, batch: Batch, order: Order, first: int, stop: int, spare: Slot | None) -> Task:
         per_row = self.forecast.row_seconds
         seconds = None if per_row is None else per_row * (stop - first)
-        recipe, task_id = self._settings.recipe, next(self._task_ids)
-        return Task(
-            task_id,
-            self._feed,
-            batch.number,
-            recipe,
-            order,
-            first,
-            stop,
-            batch.layout,
-            batch.slot,
-            spare,
-            seconds,
-        )
+        head = next(self._task_ids), self._feed, batch.number, self._settings.recipe
+        brisk = per_row is not None and per_row < _BRISK_SECONDS and self._may_be_brisk and order.rows >= 256
+        return Task(*head, order, first, stop, batch.layout, batch.slot, spare, seconds, None, brisk)
 
     def _send(self, batch: Batch, task: Task) -> None:
         batch.running += 1
