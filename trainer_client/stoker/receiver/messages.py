@@ -2,6 +2,8 @@
 
 import enum
 
+from msgspec import Struct
+
 from stoker_protocol.messages import Blob, Broken, Fault, Form, Layout, Notice, Ready, Slot
 from stoker_protocol.orders import Keys, Mark, Order, Recipe, Record
 
@@ -34,7 +36,7 @@ class Tail(Record):
     used: int = 0
 
 
-class Cursor(Record, frozen=True):
+class Cursor(Struct, array_like=True, frozen=True, gc=False):
     """A place between two batches."""
 
     lap: int = 0
