@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 _short = reprlib.Repr()
@@ -63,3 +63,15 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
 def function(name: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {show(value)}")
+
+
+def environment(env: Any) -> dict[str, str]:
+    if not isinstance(env, Mapping):
+        raise TypeError(f"env must map names to strings, not {show(env)}")
+    for name, value in env.items():
+        # The value is not shown: it may be a secret.
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise TypeError(f"env must map names to strings, but {show(name)} has a {type(value).__name__}")
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"env cannot set {show(name)}: it has an empty name, a name with '=', or a NUL")
+    return dict(env)

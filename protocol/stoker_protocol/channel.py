@@ -43,6 +43,15 @@ def _decoder(incoming: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(list[incoming])
 
 
+def decode(incoming: Any, packet: bytes | memoryview) -> list[Any]:
+    """The messages in a packet. Raises ValueError for anything that is not a list of `incoming`."""
+    try:
+        messages: list[Any] = _decoder(incoming).decode(packet)
+    except (msgspec.DecodeError, RecursionError, OverflowError) as error:
+        raise ValueError(f"a malformed message: {error}") from None
+    return messages
+
+
 class Channel(Generic[M]):
     """Owns `fd`, and receives messages of the union `incoming`."""
 
@@ -50,6 +59,7 @@ class Channel(Generic[M]):
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=fd)
         self._socket.setblocking(True)  # whatever socket.setdefaulttimeout says
         self._incoming = incoming
+        self.trusted = True  # or else it takes no descriptors, and so no long packets
         self._buffer = memoryview(bytearray(MAX_PACKET))
 
     def fileno(self) -> int:
@@ -83,7 +93,7 @@ class Channel(Generic[M]):
         """One packet, and its descriptors, which the caller now owns. Empty if none has come."""
         try:
             size, rights, flags, _ = self._socket.recvmsg_into(
-                [self._buffer], _ANCILLARY, _WAIT if wait else _POLL
+                [self._buffer], _ANCILLARY * self.trusted, _WAIT if wait else _POLL
             )
         except BlockingIOError:
             return [], []
@@ -94,13 +104,20 @@ class Channel(Generic[M]):
             raise Hangup
         fds = array.array("i", rights[0][2]).tolist() if rights else []
         if flags & _CUT:
+            if not self.trusted:
+                raise Hangup
             raise OSError("out of file descriptors: raise `ulimit -n`")
         packet: bytes | memoryview = self._buffer[:size]
         if fds and packet == _IN_FILE:
             with open(fds.pop(), "rb") as file:
                 file.seek(0)
                 packet = file.read()
-        return _decoder(self._incoming).decode(packet), fds
+        try:
+            return decode(self._incoming, packet), fds
+        except ValueError as error:
+            for fd in fds:
+                os.close(fd)
+            raise Hangup from error
 
     def hang_up(self, how: int = socket.SHUT_RDWR) -> None:
         """Ends the conversation even if a forked child has a copy, and wakes a thread that waits on it."""

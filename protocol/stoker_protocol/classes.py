@@ -27,10 +27,8 @@ def adopt(pairs: Iterable[tuple[type, int]]) -> None:
 
 def token_of(cls: type) -> int | None:
     """None for a class that can be imported, or that the trainer does not have."""
-    found: object = sys.modules.get(cls.__module__)
-    for name in cls.__qualname__.split("."):
-        found = getattr(found, name, None)
-    if (found is cls and cls.__module__ != "__main__") or cls.__module__ == "builtins":
+    module = cls.__module__
+    if module == "builtins" or (module != "__main__" and _named(module, cls.__qualname__) is cls):
         return None
     if _tokens is None:
         _classes[id(cls)] = cls
@@ -38,12 +36,25 @@ def token_of(cls: type) -> int | None:
     return _tokens.get(id(cls))
 
 
-def find(token: int, qualname: str) -> type:
-    cls = _classes.get(token) or next((cls for cls in _all_classes() if id(cls) == token), None)
-    if cls is None or cls.__qualname__.rpartition(".")[2] != qualname.rpartition(".")[2]:
-        raise LookupError(f"the class {qualname} no longer exists in the trainer")
-    _classes[token] = cls
+def find(token: int, module: str, qualname: str) -> type:
+    """A warm job's tokens may come from an earlier trainer. Then the newest class of that name is meant."""
+    name = qualname.rpartition(".")[2]  # by value, a class loses the rest
+    cls = _classes.get(token)
+    if cls is None or cls.__qualname__.rpartition(".")[2] != name:
+        alike = [cls for cls in _all_classes() if cls.__qualname__.rpartition(".")[2] == name]
+        exact = [cls for cls in alike if id(cls) == token]
+        alike = exact or [cls for cls in alike if cls.__module__ == module]
+        if not alike:
+            raise LookupError(f"the class {module}.{qualname} does not exist in the trainer")
+        cls = _classes[token] = exact[0] if exact else _named(module, qualname) or alike[-1]
     return cls
+
+
+def _named(module: str, qualname: str) -> type | None:
+    found: object = sys.modules.get(module)
+    for name in qualname.split("."):
+        found = getattr(found, name, None)
+    return found if isinstance(found, type) else None
 
 
 def _all_classes() -> Iterator[type]:

@@ -27,3 +27,10 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _nested(constant)
+
+
+def imported_names(code: types.CodeType) -> list[str]:
+    """The modules that it imports when it runs."""
+    return [
+        step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME" and step.argval
+    ]

@@ -12,8 +12,6 @@ from stoker_protocol.arrays import SCALAR_DTYPES, Array, is_numpy_scalar
 from stoker_protocol.packing import Pending
 from stoker_protocol.tree import Node, build, node_of, split
 
-COLLATES = ("stack", "pad", "list", "concat")
-
 
 class Padded(NamedTuple):
     """An array leaf under `collate="pad"`. Sample `i` fills `data[i]` up to `shapes[i]`; the rest is zero."""

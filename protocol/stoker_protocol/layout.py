@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker_protocol.arrays import SCALAR_DTYPES, Array, is_numpy_scalar
-from stoker_protocol.messages import Layout
-from stoker_protocol.packing import aligned, pack, unpack
+from stoker_protocol.messages import Layout, aligned
+from stoker_protocol.packing import pack, unpack
 from stoker_protocol.tree import Tree, flatten, unflatten
 
 # Above this, generating the code that writes rows costs more than it saves.
@@ -39,16 +39,15 @@ class Columns:
         self.leaves = leaves
         # As stacking does, result_type makes the byte order native.
         self._dtypes = [None if leaf.dtype is None else np.result_type(leaf.dtype) for leaf in leaves]
-        self._sizes = [
+        self.widths = [
             0 if dtype is None else dtype.itemsize * math.prod(leaf.shape)
             for leaf, dtype in zip(leaves, self._dtypes, strict=True)
         ]
-        self.row_bytes: int = sum(self._sizes)
 
     def views(self, memory: memoryview | Array, rows: int) -> Iterator[Array | None]:
         """Each leaf's column in a slot of `rows` rows."""
         offset = 0
-        for leaf, dtype, size in zip(self.leaves, self._dtypes, self._sizes, strict=True):
+        for leaf, dtype, size in zip(self.leaves, self._dtypes, self.widths, strict=True):
             yield None if dtype is None else np.ndarray((rows, *leaf.shape), dtype, memory, offset)
             offset += aligned(rows * size)
 
@@ -84,7 +83,8 @@ def layout_of(sample: Any) -> Layout | None:
     leaves = [_leaf_of(value) for value in values]
     if any(leaf.dtype is not None and (leaf.dtype.hasobject or not leaf.dtype.itemsize) for leaf in leaves):
         return None
-    return Layout(pack((tree, leaves)), Columns(tree, leaves).row_bytes, len(leaves))
+    widths = Columns(tree, leaves).widths
+    return Layout(pack((tree, leaves)), sum(widths), tuple(widths))
 
 
 def _leaf_of(value: Any) -> Leaf:

@@ -3,11 +3,13 @@
 asyncio would add a third to their start-up, and has no use for packets that carry descriptors.
 """
 
+import functools
 import heapq
 import itertools
 import os
 import select
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,6 +18,7 @@ from typing import Any, Generic, TypeVar
 from stoker_protocol.channel import MAX_PACKET, Channel, Hangup, encode
 
 M = TypeVar("M")
+T = TypeVar("T")
 Action = Callable[[], None]
 _PACKETS_A_TURN = 32
 
@@ -30,6 +33,8 @@ class Loop:
         self._serial = itertools.count()
         self._soon: dict[Action, None] = {}
         self._nap = 0.0
+        self._wake: int | None = None
+        self._finished: deque[Action] = deque()
 
     def watch(self, fd: int, handler: Callable[[int], None], *, write: bool = False) -> None:
         events = select.EPOLLIN | (select.EPOLLOUT if write else 0)
@@ -46,6 +51,24 @@ class Loop:
     def soon(self, action: Action) -> None:
         """Runs `action` once before the next sleep, however often it is asked for."""
         self._soon[action] = None
+
+    def in_thread(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
+        """For calls that block, such as looking up a name. `work` must not raise."""
+        if self._wake is None:
+            self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            self.watch(self._wake, self._run_finished)
+        wake = self._wake
+
+        def run() -> None:
+            self._finished.append(functools.partial(then, work()))
+            os.eventfd_write(wake, 1)
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def _run_finished(self, events: int) -> None:
+        os.eventfd_read(self._wake or 0)
+        while self._finished:
+            self._finished.popleft()()
 
     def nap(self, seconds: float) -> None:
         """Lets events gather for this long before the next are handled."""
@@ -104,6 +127,10 @@ class Link(Generic[M]):
         else:
             self._messages.append(message)
         self._loop.soon(self._flush)
+
+    def trust(self, trusted: bool) -> None:
+        """Whether the peer may send descriptors."""
+        self._channel.trusted = trusted
 
     def drain(self) -> None:
         """Handles all that has come."""

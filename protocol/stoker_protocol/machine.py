@@ -1,8 +1,10 @@
 """How much of this machine a process may use."""
 
+import contextlib
 import functools
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,6 +36,17 @@ def local_ranks() -> int:
     """How many trainers share this machine."""
     value = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(1, int(value)) if value.isdecimal() else 1
+
+
+def memory_share() -> int:
+    """A quarter of this rank's share of the machine's memory."""
+    return usable_memory() // (4 * local_ranks())
+
+
+def allow_all_descriptors() -> None:
+    with contextlib.suppress(OSError, ValueError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -1,6 +1,9 @@
 """The messages between a receiver, a worker's server, its templates and their executors."""
 
 import enum
+import itertools
+
+import xxhash
 
 from stoker_protocol.orders import Mark, Order, Recipe, Record
 
@@ -13,6 +16,10 @@ IDLE = -1
 WHOLE_BATCH = -2
 COLLATING = -3
 REOPENING = -4
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 class Slot(Record):
@@ -32,10 +39,14 @@ class Layout(Record):
 
     spec: bytes
     row_bytes: int
-    columns: int
+    widths: tuple[int, ...]  # each column's bytes in a row; a column starts at a multiple of ALIGNMENT
 
     def size(self, rows: int) -> int:
-        return rows * self.row_bytes + ALIGNMENT * (self.columns + 1)
+        return rows * self.row_bytes + ALIGNMENT * (len(self.widths) + 1)
+
+    def offsets(self, rows: int) -> list[int]:
+        """Where each column starts in a slot of so many rows, and where the last one ends."""
+        return list(itertools.accumulate([aligned(rows * width) for width in self.widths], initial=0))
 
 
 class Form(enum.IntEnum):
@@ -104,6 +115,7 @@ class Task(Record):
     parts: list[Part] | None = None
     # For samples so tiny that noting each would cost a tenth: note only segments. A retry notes each again.
     brisk: bool = False
+    compact: bool = False  # `slot` has only this task's rows, as on a remote worker
 
 
 class Done(Record):
@@ -141,12 +153,14 @@ class Ready(Record):
     """Executor to server, and once on to each receiver: set-up has ended."""
 
     info: SourceInfo
+    libraries: dict[str, str] = {}  # noqa: RUF012
 
 
 class Broken(Record):
     """Snapshot, template or executor to server, and on to the trainer: the job cannot run."""
 
     fault: Fault
+    blame: str = "source"  # or "cluster", or "auth"
 
 
 class Notice(Record):
@@ -160,13 +174,51 @@ class Lifeline(Record):
     """Snapshot or template to server, with both ends of the pipe that its process group depends on."""
 
 
-class Shipment(Record):
-    """Snapshot to server, with a descriptor of the pickled job: start a template for it."""
+class Launch(Record):
+    """How to start a template in a fresh interpreter."""
 
-    digest: bytes
     path: list[bytes]
-    folder: bytes
+    cwd: bytes
     env: dict[bytes, bytes]
+    code_folder: bytes = b""  # for shipped code
+
+
+class Shipment(Record):
+    """Snapshot to server or receiver, with a descriptor of the pickled job."""
+
+    digest: str
+    launch: Launch | None = None  # a cluster's workers have their own
+
+
+class Manifest(Record):
+    """What tells one job from another on a cluster: a digest for each part and each shipped file."""
+
+    name: str
+    parts: dict[str, str]
+    code: dict[str, str]
+    libraries: dict[str, str]  # the trainer's versions, which are no part of the identity
+
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(
+            repr((sorted(self.parts.items()), sorted(self.code.items()))).encode()
+        )
+
+
+class Offer(Record):
+    """Snapshot to receiver."""
+
+    manifest: Manifest
+    env: dict[str, str]
+
+
+class Pack(Record):
+    """Receiver to snapshot: a worker lacks the job, so send the Shipment."""
+
+
+class SettingUp(Record):
+    """Template to server: the process whose memory to watch."""
+
+    pid: int
 
 
 class Forkable(Record):
@@ -217,7 +269,7 @@ class Spent(Record):
 
 Result = Done | Lost | Returned
 Report = Ready | Broken | Notice | Result
-FromTemplate = Lifeline | Shipment | Forkable | Exited | Broken | Notice
+FromTemplate = Lifeline | Shipment | SettingUp | Forkable | Exited | Broken | Notice
 ToTemplate = Fork | Kill
 FromExecutor = Ready | Broken | Notice | Done | Grown | Spent
 ToExecutor = Task | Attach | Detach

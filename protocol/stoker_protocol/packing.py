@@ -17,7 +17,7 @@ import numpy as np
 
 from stoker_protocol import classes
 from stoker_protocol.arrays import Array, as_array, as_tensor, is_tensor
-from stoker_protocol.messages import ALIGNMENT
+from stoker_protocol.messages import ALIGNMENT, aligned
 
 _HEADER = struct.Struct("<QQ")
 
@@ -30,10 +30,6 @@ class Pending:
     dtype: np.dtype[Any]
     nbytes: int
     write: Callable[[Array], object]
-
-
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def _same(value: Any) -> Any:
@@ -74,7 +70,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is np.ndarray and not value.nbytes:
             return np.empty, (value.shape, value.dtype)
         if isinstance(value, type) and (token := classes.token_of(value)):
-            return classes.find, (token, value.__qualname__)
+            return classes.find, (token, value.__module__, value.__qualname__)
         if is_tensor(value) and not value.requires_grad and (array := as_array(value)) is not None:
             return as_tensor, (array,)
         return super().reducer_override(value)

@@ -1,103 +1,93 @@
-"""A job as one pickle in a `memfd`, for a template that does not descend from the trainer.
+"""A job as one `memfd`, for a template that does not descend from the trainer.
 
-    | buffer | buffer | ... | pickle | table of the buffers | where the pickle and the table start |
+    | buffer | buffer | ... | pickle | side table | code files | index | where the index starts |
 
 Large buffers lie out of band at page boundaries, so that the template maps them rather than copies them.
 """
 
 import io
-import mmap
 import os
 import pickle
 import struct
-from typing import Any
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
 
-import cloudpickle
-import numpy as np
+import msgspec
 import xxhash
 
 from stoker_protocol import classes
-from stoker_protocol.arrays import Array, as_array, as_tensor, is_tensor
+from stoker_protocol.arguments import show
+from stoker_protocol.pickling import JobPickler, JobUnpickler
 from stoker_protocol.shared_memory import PAGE, map_file
-from stoker_protocol.sources import Job
+from stoker_protocol.sources import Job, callback_of
 
-_OUT_OF_BAND = 64 << 10
-_FOOTER = struct.Struct("<QQ")
-
-
-class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any) -> None:
-        buffers: list[memoryview] = []
-
-        def in_band(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes <= _OUT_OF_BAND:
-                return True
-            buffers.append(buffer.raw())
-            return False
-
-        super().__init__(file, protocol=5, buffer_callback=in_band)
-        self.buffers = buffers
-        self.by_value: list[tuple[type, int]] = []
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, np.memmap) and (by_path := _by_path(value)):
-            return by_path
-        if is_tensor(value) and not value.requires_grad and (array := as_array(value)) is not None:
-            return as_tensor, (array,)
-        if isinstance(value, io.TextIOWrapper):
-            # cloudpickle would read the whole file into a StringIO, and move the trainer's offset.
-            raise TypeError("cannot pickle an open file")
-        reduced = super().reducer_override(value)
-        if isinstance(value, type) and reduced is not NotImplemented:
-            self.by_value.append((value, id(value)))
-        return reduced
+_FOOTER = struct.Struct("<Q")
 
 
-def dump(job: Job) -> tuple[int, bytes]:
-    """A descriptor, which the caller owns, and the digest of what it holds."""
-    stream = io.BytesIO()
-    pickler = JobPickler(stream)
-    pickler.dump(job)
-    pickler.dump(list(pickler.by_value))
+class Pickled:
+    """A job, pickled once."""
+
+    def __init__(self, job: Job) -> None:
+        stream = io.BytesIO()
+        pickler = JobPickler(stream, {"source": callback_of(job.source), "collate": job.collate})
+        pickler.dump(job.source)
+        source_size, source_buffers = stream.tell(), len(pickler.buffers)
+        pickler.dump((job.collate, job.worker_init, job.env))
+        job_size = stream.tell()
+        pickler.dump(list(pickler.by_value))
+        pickled, buffers = stream.getbuffer(), pickler.buffers
+        self.source_digest = digest_of([pickled[:source_size], *buffers[:source_buffers]])
+        self.digest = digest_of(
+            [self.source_digest.encode(), pickled[source_size:job_size], *buffers[source_buffers:]]
+        )
+        self.modules = pickler.modules
+        self._sections = [*buffers, pickled, memoryview(pickle.dumps(pickler.aside))]
+
+    def write(self, files: dict[str, bytes]) -> int:
+        """A descriptor, which the caller owns."""
+        index = []
+        with open(os.memfd_create("stoker-job"), "wb") as file:
+            for section in (*self._sections, memoryview(msgspec.msgpack.encode(files))):
+                index.append((file.seek(-(-file.tell() // PAGE) * PAGE), len(section)))
+                file.write(section)
+            index_start = file.tell()
+            file.write(msgspec.msgpack.encode(index) + _FOOTER.pack(index_start))
+            return os.dup(file.fileno())
+
+
+def digest_of(parts: Iterable[bytes | memoryview]) -> str:
     digest = xxhash.xxh3_128()
-    table = []
-    with open(os.memfd_create("stoker-job"), "wb") as file:
-        for buffer in (*pickler.buffers, stream.getbuffer()):
-            table.append((file.seek(-(-file.tell() // PAGE) * PAGE), len(buffer)))
-            file.write(buffer)
-            digest.update(buffer)
-        pickle_start, table_start = table.pop()[0], file.tell()
-        pickle.dump(table, file)
-        file.write(_FOOTER.pack(pickle_start, table_start))
-        return os.dup(file.fileno()), digest.digest()
+    for part in parts:
+        digest.update(_FOOTER.pack(len(part)))
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def unpack_files(fd: int, folder: Path) -> None:
+    """Writes the shipped code below `folder`, which is new and so holds no links."""
+    files = msgspec.msgpack.decode(_sections(fd)[0][-1], type=dict[str, bytes])
+    for name in files:
+        if "\0" in name or any(part in ("", ".", "..") for part in name.split("/")):
+            raise ValueError(f"the shipped file name {show(name)} would leave the job's folder")
+    for name, content in files.items():
+        path = folder / PurePosixPath(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
 
 
 def load(fd: int) -> Job:
-    size = os.fstat(fd).st_size
-    memory = map_file(fd, size, private=True)
-    pickle_start, table_start = _FOOTER.unpack_from(memory, size - _FOOTER.size)
-    buffers = [memory[start : start + length] for start, length in pickle.loads(memory[table_start:])]
+    (*buffers, _, aside, _), pickle_start = _sections(fd)
     with open(f"/proc/self/fd/{fd}", "rb") as file:  # its own offset: executors may load side by side
         file.seek(pickle_start)
-        unpickler = pickle.Unpickler(file, buffers=buffers)
-        job: Job = unpickler.load()
+        unpickler = JobUnpickler(file, buffers, pickle.loads(aside))
+        job = Job(unpickler.load(), *unpickler.load())
         classes.adopt(unpickler.load())
     return job
 
 
-def _by_path(array: "np.memmap[Any, Any]") -> tuple[Any, ...] | None:
-    """How to map a read-only memmap, or any view of one, again."""
-    whole: Any = array
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
-    if not isinstance(whole.base, mmap.mmap) or whole.mode != "r" or not array.size:
-        return None
-    if not whole.filename or not os.path.exists(whole.filename):
-        return None
-    offset = whole.offset + array.ctypes.data - whole.ctypes.data
-    return _map_again, (os.fspath(whole.filename), array.shape, array.dtype, offset, array.strides)
-
-
-def _map_again(path: str, shape: tuple[int, ...], dtype: Any, offset: int, strides: tuple[int, ...]) -> Array:
-    whole = np.memmap(path, np.uint8, "r")
-    return np.ndarray(shape, dtype, whole, offset, strides).view(np.memmap)
+def _sections(fd: int) -> tuple[list[memoryview], int]:
+    """Views of them all, and where the pickle starts."""
+    memory = map_file(fd, os.fstat(fd).st_size, private=True)
+    (index_start,) = _FOOTER.unpack(memory[-_FOOTER.size :])
+    index = msgspec.msgpack.decode(memory[index_start : -_FOOTER.size], type=list[tuple[int, int]])
+    return [memory[start : start + size] for start, size in index], index[-3][0]

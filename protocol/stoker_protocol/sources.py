@@ -1,5 +1,6 @@
 """The kinds of source, as users write them."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 from stoker_protocol import arguments
 from stoker_protocol.limits import MAX_STREAMS
 from stoker_protocol.messages import Kind, SourceInfo
+
+COLLATES = ("stack", "pad", "list", "concat")
 
 
 class SampleInfo(NamedTuple):
@@ -107,6 +110,18 @@ class Job:
     collate: str | Callable[[list[Any]], Any]
     worker_init: Callable[[], Any] | None
     env: dict[str, str]
+
+
+def job_of(source: Any, collate: Any, worker_init: Any, env: Any) -> Job:
+    """Checks these arguments of a Loader."""
+    if not callable(collate):
+        collate = arguments.choice("collate", collate, COLLATES)
+    if worker_init is not None:
+        arguments.function("worker_init", worker_init)
+    if isinstance(source, Map):
+        source = copy.copy(source)
+        source.keys = ()  # they stay in the trainer
+    return Job(source, collate, worker_init, arguments.environment({} if env is None else env))
 
 
 def is_iterable(value: Any) -> bool:

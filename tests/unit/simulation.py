@@ -7,7 +7,7 @@ from stoker_protocol.messages import Done, Form, Layout, Lost, Slot
 from stoker_protocol.orders import Mark, Read, Recipe, Tails
 
 ROW_BYTES = 10_000
-LAYOUT = Layout(b"", ROW_BYTES, 1)
+LAYOUT = Layout(b"", ROW_BYTES, (ROW_BYTES,))
 
 
 def settings(batch_size=4, **changes):

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.receiver.ring import Ring
+from stoker_protocol.ring import Ring
 from stoker_protocol.shared_memory import PAGE, region_of
 
 

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from stoker.receiver.messages import Cursor
 from stoker.receiver.plans import Counted
-from stoker.receiver.ring import Ring
 from stoker.receiver.scheduler import Scheduler
 from stoker.receiver.streams import StreamScheduler
 from stoker_protocol.messages import Done, Fault, Kind, SourceInfo
+from stoker_protocol.ring import Ring
 from unit import simulation
 from unit.simulation import ROW_BYTES, World
 

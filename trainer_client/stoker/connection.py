@@ -8,14 +8,15 @@ from typing import Protocol
 from stoker import runtime, snapshot
 from stoker.leases import Leases
 from stoker.options import Options
-from stoker.receiver.messages import Settings, ToReceiver, ToTrainer
+from stoker.receiver.messages import OpenFeed, Remote, Settings, ToReceiver, ToTrainer
+from stoker.snapshot import JobPlan
 from stoker_protocol.channel import Hangup
 from stoker_protocol.exits import cause_of_death
 from stoker_protocol.sources import Job
 
 
 class Connection(Protocol):
-    """Embedded or inline. `send` and `receive` raise Hangup once the other side is gone."""
+    """With workers or inline. `send` and `receive` raise Hangup once the other side is gone."""
 
     start: str
     leases: Leases
@@ -41,22 +42,27 @@ class Connection(Protocol):
     def close(self) -> None: ...
 
 
-class Embedded:
-    """Workers on this machine."""
+class Workers:
+    """Executors on this machine, on a cluster, or both."""
 
     def __init__(self, job: Job, options: Options, settings: Settings, *, fresh: bool) -> None:
-        self.start = snapshot.start_method(options.start, job.env)
+        self.start = snapshot.start_method(options.start, job.env) if options.workers else "cluster"
+        self._jobs: list[runtime.JobHandle] = []
         with runtime.lock:
             self._receiver = runtime.acquire()
-            handle = None
             try:
-                handle = self._job = self._receiver.job_for(
-                    job, options.key, self.start, options.name, fresh=fresh
-                )
+                local = remote = None
+                if options.workers:
+                    local = self._open_job(JobPlan(job, options.key, self.start, options.name), fresh)
+                if options.cluster:
+                    plan = JobPlan(job, options.key, "cluster", options.name, options.cluster.ship)
+                    remote = Remote(options.cluster.settings, self._open_job(plan, fresh), fresh)
                 self.leases = Leases()
-                self._channel = self._receiver.open_feed(handle, settings, self.leases.fd)
+                self._channel = self._receiver.open_channel(
+                    OpenFeed(local, settings, remote), ToTrainer, self.leases.fd
+                )
             except BaseException:
-                self._receiver.release(handle)
+                self._release()
                 raise
         self._poller = select.poll()
         self._poller.register(self._channel, select.POLLIN)
@@ -73,10 +79,12 @@ class Embedded:
         return self._channel.receive(wait=False)[0]
 
     def on_ready(self) -> None:
-        self._job.on_ready()
+        for job in self._jobs:
+            job.on_ready()
 
     def on_broken(self) -> None:
-        self._receiver.forget(self._job)
+        for job in self._jobs:
+            self._receiver.forget(job)
 
     def fate(self) -> str:
         process = self._receiver.process
@@ -96,6 +104,15 @@ class Embedded:
         self.interrupt()
         self._channel.close()
         try:
-            self._receiver.release(self._job)
+            self._release()
         finally:
             self.leases.close()
+
+    def _open_job(self, plan: JobPlan, fresh: bool) -> int:
+        self._jobs.append(self._receiver.job_for(plan, fresh=fresh))
+        return self._jobs[-1].id
+
+    def _release(self) -> None:
+        while self._jobs:
+            self._receiver.release_job(self._jobs.pop())
+        self._receiver.release()

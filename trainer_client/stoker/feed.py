@@ -192,7 +192,7 @@ class Feed:
 
     def _broken(self, broken: Broken) -> None:
         original = self.connection.original_error()
-        self._failure = lambda: reports.source_error(self._name, broken.fault, original)
+        self._failure = lambda: reports.error_of(self._name, broken, original)
         self.connection.on_broken()
 
     def _hung_up(self) -> None:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, Self
 
+from stoker.cluster import Cluster
 from stoker.options import Options
 from stoker.reader import END, Reader
 from stoker_protocol import arguments
@@ -32,8 +33,9 @@ class Loader:
         collate: "stack", "pad", "list", "concat", or a function of the list of samples.
         to: The kind of array in a batch.
         device: Where those arrays lie.
-        cluster: Where the workers run; by default, on this machine.
-        workers: Executors on this machine; by default, this rank's share of the cores. 0 runs inline.
+        cluster: A Cluster or an address; by default `STOKER_ADDRESS`, else workers on this machine.
+        workers: Executors on this machine; by default, this rank's share of the cores, or none with a
+            cluster. 0 without a cluster runs inline.
         start: How workers get the source: "fork", "spawn" or "auto".
         prefetch: Batches made ahead; automatic by default.
         memory: The limit on prefetched batches, in bytes.
@@ -62,7 +64,7 @@ class Loader:
         collate: Literal["stack", "pad", "list", "concat"] | Callable[[Any], Any] = "stack",
         to: str = "numpy",
         device: Any = None,
-        cluster: Any = None,
+        cluster: Cluster | str | None = None,
         workers: int | None = None,
         start: Literal["auto", "fork", "spawn"] = "auto",
         prefetch: int | None = None,
@@ -139,7 +141,7 @@ class Loader:
             reader.feed.wait_for_set_up(deadline)
             iterating = self._iterating()
             place = reader.progress.place if iterating else reader.progress.upcoming()
-            if reader.options.workers and not place.over and (iterating or not reader.options.sampled):
+            if not reader.options.inline and not place.over and (iterating or not reader.options.sampled):
                 reader.aim(place)
                 reader.feed.wait_for_batches(reader.options.prefetch or 1, deadline)
 

@@ -2,16 +2,14 @@
 
 import math
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from stoker import ranks
+from stoker.cluster import Cluster, target_of
 from stoker.receiver.messages import Settings
 from stoker_protocol import arguments, machine, sources
 from stoker_protocol.arguments import show
-from stoker_protocol.collate import COLLATES
-from stoker_protocol.errors import ClusterError
 from stoker_protocol.limits import MAX_BATCH_BYTES, MAX_BATCH_SIZE, MAX_WORKERS
 from stoker_protocol.orders import Recipe
 
@@ -51,6 +49,7 @@ class Options:
     def __post_init__(self) -> None:
         self._check_order()
         self._check_samplers()
+        self._check_cluster()
         self._check_workers()
         self._check_output()
         self.name = sources.name_of(self.source) if self.name is None else arguments.text("name", self.name)
@@ -80,11 +79,18 @@ class Options:
             supplied=self.sampled or isinstance(self.source, sources.Map),
             length=length,
             workers=self.workers or 1,
-            prefetch=self.prefetch if self.workers else 1,
+            prefetch=1 if self.inline else self.prefetch,
             memory=self.memory,
             largest_batch=min(MAX_BATCH_BYTES, machine.usable_memory()),
             sample_timeout=self.sample_timeout,
         )
+
+    def job(self) -> sources.Job:
+        return sources.job_of(self.source, self.collate, self.worker_init, self.env)
+
+    @property
+    def inline(self) -> bool:
+        return not self.workers and not self.cluster
 
     @property
     def sampled(self) -> bool:
@@ -122,54 +128,37 @@ class Options:
                     raise ValueError(f"{name} conflicts with batch_sampler, which makes the batches itself")
 
     def _check_workers(self) -> None:
-        if self.workers is None:
+        if self.workers is None and self.cluster:
+            self.workers = 0
+        elif self.workers is None:
             self.workers = min(MAX_WORKERS, max(1, machine.usable_cores() // machine.local_ranks()))
         self.workers = arguments.integer("workers", self.workers, 0, MAX_WORKERS)
         self.start = arguments.choice("start", self.start, ("auto", "fork", "spawn"))
         if self.prefetch is not None:
             self.prefetch = arguments.integer("prefetch", self.prefetch, 1)
         if self.memory is None:
-            self.memory = min(_MAX_DEFAULT_MEMORY, memory_share())
+            self.memory = min(_MAX_DEFAULT_MEMORY, machine.memory_share())
         elif isinstance(self.memory, float) and self.memory.is_integer():
             self.memory = int(self.memory)  # as in 2e9
         self.memory = arguments.integer("memory", self.memory, 1)
-        if self.worker_init is not None:
-            arguments.function("worker_init", self.worker_init)
         if self.sample_timeout is not None:
             seconds = arguments.seconds("sample_timeout", self.sample_timeout)
             self.sample_timeout = seconds if math.isfinite(seconds) else None
-        self.env = _environment({} if self.env is None else self.env)
-        if self.cluster is not None and not isinstance(self.cluster, str):
-            raise TypeError(f"cluster must be an address, not {show(self.cluster)}")
-        if address := self.cluster or os.environ.get("STOKER_ADDRESS"):
-            raise ClusterError(
-                f"cluster {show(address)} cannot be used: this release runs workers on this machine only. "
-                "Leave out cluster and unset STOKER_ADDRESS"
-            )
+
+    def _check_cluster(self) -> None:
+        if isinstance(self.cluster, Cluster):
+            self.cluster = self.cluster._open_target()
+        elif self.cluster is not None:
+            self.cluster = target_of("cluster", self.cluster)
+        elif address := os.environ.get("STOKER_ADDRESS"):
+            self.cluster = target_of("STOKER_ADDRESS", address)
 
     def _check_output(self) -> None:
-        if not callable(self.collate):
-            self.collate = arguments.choice("collate", self.collate, COLLATES)
+        job = self.job()
+        self.collate, self.env = job.collate, job.env
         if self.batch_size is None and self.collate != "stack":
             raise ValueError("collate conflicts with batch_size=None, which yields items as they are")
         if arguments.choice("to", self.to, ("numpy", "torch", "jax", "cupy")) != "numpy":
             raise ValueError(f'to={self.to!r} is not in this release: use to="numpy"')
         if self.device is not None and str(self.device) != "cpu":
             raise ValueError(f'device={show(self.device)} conflicts with to="numpy", which stays on the host')
-
-
-def memory_share() -> int:
-    """A quarter of this rank's share of the machine's memory."""
-    return machine.usable_memory() // (4 * machine.local_ranks())
-
-
-def _environment(env: Any) -> dict[str, str]:
-    if not isinstance(env, Mapping):
-        raise TypeError(f"env must map names to strings, not {show(env)}")
-    for name, value in env.items():
-        # The value is not shown: it may be a secret.
-        if not isinstance(name, str) or not isinstance(value, str):
-            raise TypeError(f"env must map names to strings, but {show(name)} has a {type(value).__name__}")
-        if not name or "=" in name or "\0" in name + value:
-            raise ValueError(f"env cannot set {show(name)}: it has an empty name, a name with '=', or a NUL")
-    return dict(env)

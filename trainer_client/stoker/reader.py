@@ -1,6 +1,5 @@
 """The workings of a Loader: joins the user's progress to a feed, and turns deliveries into batches."""
 
-import copy
 import logging
 import math
 import os
@@ -9,7 +8,7 @@ import time
 from typing import Any
 
 from stoker import reports, state
-from stoker.connection import Connection, Embedded
+from stoker.connection import Connection, Workers
 from stoker.feed import Feed
 from stoker.inline import Inline
 from stoker.logs import log
@@ -19,7 +18,6 @@ from stoker.progress import Place, Progress
 from stoker.receiver.messages import Delivery, Gauge
 from stoker.tally import Tally
 from stoker.unwrapping import unwrap
-from stoker_protocol import sources
 from stoker_protocol.arguments import show
 from stoker_protocol.errors import SampleError, SourceError, StokerError
 from stoker_protocol.faults import fault_of
@@ -163,17 +161,14 @@ class Reader:
 
     def _connect(self, earlier: Outline | None) -> None:
         started = time.monotonic()
-        options, source = self.options, self.options.source
+        options = self.options
         outline = Outline(options)
         if earlier and earlier.supplier and (options.sampled or earlier.supplier.one_shot):
             outline.supplier = earlier.supplier  # its keys are no part of the snapshot
-        if isinstance(source, sources.Map):
-            source = copy.copy(source)
-            source.keys = ()  # they stay here
-        job = sources.Job(source, options.collate, options.worker_init, options.env)
+        job = options.job()
         connection: Connection
-        if options.workers:
-            connection = Embedded(job, options, outline.settings, fresh=earlier is not None)
+        if not options.inline:
+            connection = Workers(job, options, outline.settings, fresh=earlier is not None)
         else:
             connection = Inline(job, outline.settings)
         self._outline, self._connected_at = outline, started

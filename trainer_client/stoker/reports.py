@@ -4,15 +4,18 @@ from typing import Any
 
 from stoker.receiver.messages import Waiting
 from stoker_protocol.arguments import show
-from stoker_protocol.errors import SampleError, SourceError
+from stoker_protocol.errors import AuthError, ClusterError, SampleError, SourceError, StokerError
 from stoker_protocol.faults import cause_of
 from stoker_protocol.keys import keys_of
-from stoker_protocol.messages import COLLATING, REOPENING, Fault, SourceInfo
+from stoker_protocol.messages import COLLATING, REOPENING, Broken, Fault, SourceInfo
 from stoker_protocol.orders import Order, Read, Recipe
 from stoker_protocol.packing import unpack
 
 
-def source_error(name: str, fault: Fault, original: BaseException | None) -> SourceError:
+def error_of(name: str, broken: Broken, original: BaseException | None) -> StokerError:
+    fault = broken.fault
+    if broken.blame != "source":
+        return (AuthError if broken.blame == "auth" else ClusterError)(fault.summary)
     error = SourceError(
         _with_traceback(f"the source of loader {show(name)} {fault.summary}", fault), fault.traceback
     )
@@ -38,9 +41,11 @@ def sample_error(
 def reason_for_wait(answer: Waiting | None, recipe: Recipe, info: SourceInfo | None) -> str:
     if answer is None:
         return "its receiver process, which does not answer. Is it stopped, or is the machine swapping?"
+    if answer.outage:
+        return f"a worker: {answer.where}"
     if info is None:
         return "set-up: the source's imports, pickling or Factory, or worker_init"
-    order = answer.order
+    order, where = answer.order, answer.where and f" on {answer.where}"
     if order is None:
         return "an executor: they are starting, or busy with other loaders' samples"
     sample = _sample(index_of(Fault("", row=max(answer.row, 0)), order, recipe, info), order)
@@ -52,7 +57,7 @@ def reason_for_wait(answer: Waiting | None, recipe: Recipe, info: SourceInfo | N
         sample = f"the batch that starts at {sample}"
     elif not answer.exact:
         sample += " or one shortly after it"
-    return f"{sample}, which has been running for {answer.seconds:.0f} s. sample_timeout would end it"
+    return f"{sample}, which has been running for {answer.seconds:.0f} s{where}. sample_timeout would end it"
 
 
 def _sample(index: Any, order: Order | None) -> str:

@@ -15,16 +15,15 @@ import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from stoker import shipping, snapshot
+from stoker import snapshot
 from stoker.identity import identity
 from stoker.logs import log
-from stoker.options import memory_share
-from stoker.receiver.messages import CloseJob, OpenFeed, OpenJob, Settings, ToTrainer
-from stoker_protocol import channel
+from stoker.receiver.messages import CloseJob, Control, OpenCluster, OpenFeed, OpenJob, ToTrainer
+from stoker.snapshot import JobPlan
+from stoker_protocol import channel, machine
 from stoker_protocol.channel import Channel, Hangup
-from stoker_protocol.sources import Job
 
 _PATIENCE_SECONDS = 0.4
 
@@ -50,9 +49,11 @@ class JobHandle:
     born: float = field(default_factory=time.monotonic)
 
     def on_ready(self) -> None:
-        """A snapshot that only pickled has ended by now."""
+        """A snapshot that only pickled has ended by now, unless a key lets it wait until it is asked."""
         if self.start == "spawn":
             self.reap(0)
+        elif self.start == "cluster" and self.snapshot and snapshot.has_ended(self.snapshot):
+            self.snapshot = None
 
     def reap(self, patience: float) -> None:
         with lock:
@@ -65,7 +66,7 @@ class Receiver:
     """The trainer's handle on its receiver process."""
 
     def __init__(self) -> None:
-        budget = os.environ.get("STOKER_EXECUTOR_MEMORY") or str(memory_share())
+        budget = os.environ.get("STOKER_EXECUTOR_MEMORY") or str(machine.memory_share())
         if not budget.isdecimal():
             raise ValueError(f"STOKER_EXECUTOR_MEMORY must be a number of bytes, not {budget!r}")
         ours, theirs = channel.pair()
@@ -81,7 +82,7 @@ class Receiver:
                     str(theirs),
                     str(os.getpid()),
                     budget,
-                    *shipping.import_path(),
+                    *snapshot.import_path(),
                 ],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs],
@@ -93,34 +94,39 @@ class Receiver:
         self._ids = itertools.count()
         self._jobs: dict[Hashable, JobHandle] = {}
 
-    def job_for(self, job: Job, key: str | None, start: str, name: str, *, fresh: bool) -> JobHandle:
-        same = identity(job, key, start)
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def job_for(self, plan: JobPlan, *, fresh: bool) -> JobHandle:
+        """Call it under `lock`, and pair it with `release_job`."""
+        # A cluster tells equal jobs by their content, which may have changed on disk.
+        same = None if plan.start == "cluster" else identity(plan.job, plan.key, plan.start)
         handle = None if fresh else self._jobs.get(same)
         if handle is not None:
             age = time.monotonic() - handle.born
-            log(logging.INFO, name, f"shares the set-up of an equal job, {age:.1f} s old; see refresh()")
+            log(logging.INFO, plan.name, f"shares the set-up of an equal job, {age:.1f} s old; see refresh()")
         else:
-            handle = JobHandle(next(self._ids), same, start)
+            handle = JobHandle(self.new_id(), same, plan.start)
             ours, theirs = channel.pair()
-            self._send(OpenJob(handle.id, fresh), theirs)
+            self.send(OpenJob(handle.id, fresh, for_cluster=plan.start == "cluster"), theirs)
             os.close(theirs)
             try:
-                handle.snapshot = snapshot.take(job, start, ours, name)
+                handle.snapshot = snapshot.take(plan, ours)
             except BaseException:
-                self._send(CloseJob(handle.id))
+                self.send(CloseJob(handle.id))
                 raise
             if same is not None:
                 self._jobs[same] = handle
         handle.users += 1
         return handle
 
-    def open_feed(self, job: JobHandle, settings: Settings, ring_fd: int) -> Channel[ToTrainer]:
+    def open_channel(self, request: OpenFeed | OpenCluster, incoming: Any, *fds: int) -> Channel[Any]:
         ours, theirs = channel.pair()
-        feed: Channel[ToTrainer] = Channel(ours, ToTrainer)
-        private.add(feed)
-        self._send(OpenFeed(job.id, settings), theirs, ring_fd)
+        opened: Channel[Any] = Channel(ours, incoming)
+        private.add(opened)
+        self.send(request, theirs, *fds)
         os.close(theirs)
-        return feed
+        return opened
 
     def forget(self, job: JobHandle) -> None:
         """Later loaders do not get this job."""
@@ -128,32 +134,33 @@ class Receiver:
             if self._jobs.get(job.identity) is job:
                 del self._jobs[job.identity]
 
-    def release(self, job: JobHandle | None) -> None:
-        """Gives back one use of the receiver, and of `job`. Whatever is left unused has ended on return."""
+    def release_job(self, job: JobHandle) -> None:
+        """If that was its last use, its snapshot has ended on return."""
+        with lock:
+            job.users -= 1
+            if job.users:
+                return
+            self.forget(job)
+            self.send(CloseJob(job.id))
+        job.reap(_PATIENCE_SECONDS if job.start == "fork" else 0)
+
+    def release(self) -> None:
+        """If that was its last use, the receiver has ended on return."""
         global _receiver
         with lock:
-            if job is not None:
-                job.users -= 1
-            ended = job if job is not None and not job.users else None
-            if ended:
-                self.forget(ended)
-                self._send(CloseJob(ended.id))
             self.users -= 1
-            last = not self.users
-            if last:
-                self._control.hang_up()
-                self._control.close()
-                _receiver = None if _receiver is self else _receiver
-        if ended:
-            ended.reap(_PATIENCE_SECONDS if ended.start == "fork" else 0)
-        if last:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(_PATIENCE_SECONDS)
-            self.process.kill()
-            self.process.wait()
+            if self.users:
+                return
+            self._control.hang_up()
+            self._control.close()
+            _receiver = None if _receiver is self else _receiver
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_PATIENCE_SECONDS)
+        self.process.kill()
+        self.process.wait()
 
-    def _send(self, message: object, *fds: int) -> None:
-        with contextlib.suppress(Hangup):  # the feed's own channel reports a dead receiver
+    def send(self, message: Control, *fds: int) -> None:
+        with contextlib.suppress(Hangup):  # the caller's own channel reports a dead receiver
             self._control.send(message, fds=fds)
 
 
@@ -165,7 +172,7 @@ def acquire() -> Receiver:
         receiver.users += 1  # first, since a collected loader may release at any moment
         if receiver.process.poll() is None:
             return receiver
-        receiver.release(None)
+        receiver.release()
     receiver = _receiver = Receiver()
     receiver.users += 1
     return receiver

@@ -1,22 +1,38 @@
-"""Takes the snapshot of a source: a fork that becomes the template, or pickles the job for a spawned one."""
+"""Takes the snapshot of a source: a fork that becomes the template, or pickles the job for one elsewhere."""
 
 import contextlib
 import logging
 import os
 import signal
 import sys
+import threading
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, NamedTuple
 
-from stoker import shipping
+from msgspec import structs
+
 from stoker.logs import log
-from stoker_protocol.channel import Channel
-from stoker_protocol.messages import ToTemplate
+from stoker_protocol import offering
+from stoker_protocol.channel import Channel, Hangup
+from stoker_protocol.messages import Broken, Launch, Pack, Shipment, ToTemplate
+from stoker_protocol.shipment import Pickled
 from stoker_protocol.sources import Job
-from stoker_worker import inheritance, lifetime, native_threads, template
+from stoker_worker import environment, inheritance, lifetime, native_threads, template
 
 _SLOW_PICKLE_SECONDS = 1.0
+
+
+class JobPlan(NamedTuple):
+    """A job, and how it gets to its workers."""
+
+    job: Job
+    key: str | None
+    start: str  # "fork", "spawn" or "cluster"
+    name: str
+    ship: tuple[str, ...] = ()
 
 
 def fork_is_safe() -> bool:
@@ -33,52 +49,83 @@ def start_method(asked: str, env: dict[str, str]) -> str:
     return "fork" if fork_is_safe() and not needs_own_cuda else "spawn"
 
 
-def take(job: Job, start: str, fd: int, name: str) -> int | None:
-    """Takes over `fd`, the channel to the server. Returns the fork's pid, if there is one."""
-    job = replace(job, env=_environment(job.env))
-    with contextlib.closing(Channel[ToTemplate](fd, ToTemplate)) as server:
-        if start == "fork" or fork_is_safe():
-            return _fork(job, start, server)
+def take(plan: JobPlan, fd: int) -> int | None:
+    """Takes over `fd`, the channel to the receiver. Returns the fork's pid, if there is one."""
+    if plan.start != "cluster":
+        plan = plan._replace(job=replace(plan.job, env=environment.for_job(plan.job.env)))
+    with contextlib.ExitStack() as closing:
+        server = closing.enter_context(contextlib.closing(Channel[Any](fd, ToTemplate | Pack)))
+        if plan.start == "fork" or fork_is_safe():
+            return _fork(plan, server)
         started = time.monotonic()
-        shipping.ship(server, job)
+        if pack := _ship(plan, server):
+            # The key vouches for the source, so it can be pickled later, if at all.
+            threading.Thread(target=_pack_if_asked, args=(server, pack), daemon=True).start()
+            closing.pop_all()
     if (seconds := time.monotonic() - started) > _SLOW_PICKLE_SECONDS:
-        advice = "Build it on the worker with stoker.Factory, or give equal loaders a key"
+        advice = "Build it on the worker with stoker.Factory, or give it a key"
         log(
             logging.WARNING,
-            name,
+            plan.name,
             f"pickling the source took {seconds:.1f} s, as JAX rules out a fork. {advice}",
         )
     return None
 
 
+def has_ended(pid: int) -> bool:
+    """If so, it has been reaped."""
+    try:
+        return bool(os.waitpid(pid, os.WNOHANG)[0])
+    except ChildProcessError:  # the user's code reaps children too
+        return True
+
+
 def reap(pid: int, patience: float) -> None:
     """Waits for a snapshot that has been told to end, and kills it if it does not."""
     deadline = time.monotonic() + patience
-    with contextlib.suppress(ChildProcessError):  # the user's code reaps children too
-        while not os.waitpid(pid, os.WNOHANG)[0]:
-            if time.monotonic() >= deadline:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
-                return
-            time.sleep(0.001)
+    while not has_ended(pid):
+        if time.monotonic() >= deadline:
+            os.kill(pid, signal.SIGKILL)
+        time.sleep(0.001)
 
 
-def _environment(asked: dict[str, str]) -> dict[str, str]:
-    no_gpu = {} if "CUDA_VISIBLE_DEVICES" in asked else {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-    return no_gpu | native_threads.defaults(os.environ | asked) | asked
+def import_path() -> list[bytes]:
+    return environment.import_path()
 
 
-def _fork(job: Job, start: str, server: Channel[ToTemplate]) -> int:
+def _ship(plan: JobPlan, server: Channel[Any]) -> Callable[[], None] | None:
+    """For a cluster and a key, it only offers the job, and returns the function that pickles it."""
+    if plan.start == "cluster":
+        return offering.offer(server, plan.job, plan.key, plan.ship)
+    try:
+        pickled = Pickled(plan.job)
+    except Exception as error:
+        fault = offering.unshippable(plan.job, error)
+        server.send(Broken(structs.replace(fault, summary=f'{fault.summary}. start="fork" needs no pickle')))
+        return None
+    launch = Launch(import_path(), os.getcwdb(), environment.encoded(os.environ | plan.job.env))
+    with open(pickled.write({}), "rb") as file:
+        server.send(Shipment(pickled.digest, launch), fds=[file.fileno()])
+    return None
+
+
+def _pack_if_asked(server: Channel[Any], pack: Callable[[], None]) -> None:
+    with contextlib.closing(server), contextlib.suppress(Hangup):
+        server.receive()
+        pack()
+
+
+def _fork(plan: JobPlan, server: Channel[Any]) -> int:
     def child() -> None:
         lifetime.tie_to_server(server)
         inheritance.leave_trainer(offsets)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        if start == "fork":
-            template.run_forked(server, job)
-        else:
-            shipping.ship(server, job)
+        if plan.start == "fork":
+            template.run_forked(server, plan.job)
+        elif pack := _ship(plan, server):
+            _pack_if_asked(server, pack)
 
-    native_threads.before_fork(os.environ | job.env)
+    native_threads.before_fork(os.environ | plan.job.env)
     lifetime.flush_output()
     offsets = inheritance.read_offsets()
     # The trainer's handlers must not run in the child, before it has dropped them.

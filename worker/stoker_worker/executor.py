@@ -8,6 +8,7 @@ from stoker_protocol.channel import Channel
 from stoker_protocol.faults import fault_of
 from stoker_protocol.messages import Attach, Broken, Grown, Ready, Spent, Task, ToExecutor
 from stoker_protocol.shared_memory import RingView
+from stoker_protocol.user_code import libraries
 from stoker_worker import note, setup
 from stoker_worker.runner import Runner
 from stoker_worker.streams import UsedUp
@@ -19,6 +20,7 @@ _WEIGH_SHARE = 0.005  # of the executor's time: weighing walks its page tables
 def run(channel_fd: int, note_fd: int, prepare: Callable[[], setup.Prepared]) -> None:
     server: Channel[ToExecutor] = Channel(channel_fd, ToExecutor)
     words = note.Note(note_fd).words
+    words[note.PID] = os.getpid()
     note.dump_stack_on_death(note_fd)
     stage = "could not be set up:"
     try:
@@ -30,7 +32,7 @@ def run(channel_fd: int, note_fd: int, prepare: Callable[[], setup.Prepared]) ->
         return
     runner = Runner(prepared, words)
     rings: dict[int, RingView] = {}
-    server.send(Ready(prepared.info))
+    server.send(Ready(prepared.info, libraries()))
     scale = _Scale()
     while True:
         messages, fds = server.receive()

@@ -9,7 +9,7 @@ from stoker_protocol import shared_memory
 from stoker_protocol.messages import IDLE
 
 # Words of a note. TICK changes when a call ends that does not change ROW.
-ROW, TASK, TICK = range(3)
+ROW, TASK, TICK, PID = range(4)
 NO_TASK = -1
 DUMP_SIGNAL = signal.SIGRTMIN + 7
 

@@ -5,7 +5,7 @@ import itertools
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -24,11 +24,12 @@ from stoker_protocol.messages import (
     FromTemplate,
     Grown,
     Kill,
+    Launch,
     Lifeline,
     Notice,
     Ready,
+    SettingUp,
     Shipment,
-    SourceInfo,
     Spent,
 )
 from stoker_worker import note
@@ -54,7 +55,7 @@ class Executor:
 class Listener(Protocol):
     """What a pool tells its server."""
 
-    def shipped(self, pool: "Pool", digest: bytes) -> bool:
+    def shipped(self, pool: "Pool", digest: str) -> bool:
         """False if an equal job serves in this one's place."""
 
     def announce(self, pool: "Pool", report: Ready | Broken | Notice) -> None: ...
@@ -65,12 +66,14 @@ class Listener(Protocol):
 
 
 class Pool:
-    """`fd` leads to the trainer's snapshot, which either is the template or ships the job for one."""
+    """`fd` leads to the trainer's snapshot, which either is the template or ships the job for one. Without
+    it, the pool waits for `launch`."""
 
-    def __init__(self, loop: Loop, listener: Listener, fd: int) -> None:
+    def __init__(self, loop: Loop, listener: Listener, fd: int | None) -> None:
         self._loop = loop
         self._listener = listener
-        self._link = self._listen(fd)
+        self._link = None if fd is None else self._listen(fd)
+        self._template_pid: int | None = None
         self._lifeline: list[int] = []
         self._process: subprocess.Popen[bytes] | None = None
         self._forkable = False
@@ -87,21 +90,33 @@ class Pool:
             try:
                 self._fork()
             except OSError as error:
-                self._fail(Fault(f"cannot have {self._size} executors ({error}): use fewer workers"))
+                self.fail(Fault(f"cannot have {self._size} executors ({error}): use fewer workers"))
 
     def kill(self, executor: Executor, reason: str | None = None) -> None:
         """With a reason, which completes "its executor ...", it first gets a moment to dump its stack."""
         executor.killed_for = reason
-        self._link.send(Kill(executor.id, dump=reason is not None))
+        self._send(Kill(executor.id, dump=reason is not None))
         if reason is not None:
-            self._loop.later(GRACE_SECONDS, lambda: self._link.send(Kill(executor.id)))
+            self._loop.later(GRACE_SECONDS, lambda: self._send(Kill(executor.id)))
 
     def close(self, on_ended: Callable[[], None]) -> None:
         """The template ends its executors and exits. If it does not, it loses its lifeline."""
         self._on_ended = on_ended
         self._stop()
-        if self._link.closed:
+        if self._link is None or self._link.closed:
             self._end()
+
+    def memory(self) -> int:
+        """Roughly the bytes that the job's processes hold, by a count that is cheap enough to take often."""
+        shared = _anonymous_bytes(self._template_pid)
+        return shared + sum(
+            max(executor.growth, _anonymous_bytes(executor.note.words[note.PID]) - shared)
+            for executor in self.executors.values()
+        )
+
+    def _send(self, message: Fork | Kill, fds: Sequence[int] = ()) -> None:
+        if self._link:
+            self._link.send(message, fds)
 
     def _listen(self, fd: int) -> Link[FromTemplate]:
         return Link(self._loop, fd, FromTemplate, self._from_template, self._template_gone)
@@ -119,12 +134,12 @@ class Pool:
             FromExecutor,
             lambda message, fds: self._from_executor(executor, message, fds),
             # Its fate comes from the template. Make sure of it, in case it only closed its channel.
-            lambda: self._loop.later(GRACE_SECONDS, lambda: self._link.send(Kill(executor.id))),
+            lambda: self._loop.later(GRACE_SECONDS, lambda: self._send(Kill(executor.id))),
         )
         executor = Executor(next(_executor_ids), link, note.Note(note_fd))
         executor.note.clear()
         self.executors[executor.id] = executor
-        self._link.send(Fork(executor.id), [theirs, note_fd])
+        self._send(Fork(executor.id), [theirs, note_fd])
 
     def _from_template(self, message: FromTemplate, fds: list[int]) -> None:
         match message:
@@ -132,13 +147,15 @@ class Pool:
                 self._lifeline = fds
             case Shipment():
                 self._shipped(message, fds[0])
+            case SettingUp():
+                self._template_pid = message.pid
             case Forkable():
                 self._forkable = self.verdict is None and self._on_ended is None
                 self.grow_to(self._size)
             case Exited():
                 self._exited(message)
             case Broken():
-                self._fail(message.fault)
+                self.fail(message.fault)
             case Notice():
                 self._notice(message)
 
@@ -147,54 +164,60 @@ class Pool:
             case Done():
                 self._listener.task_done(self, executor, message, fds)
             case Ready():
-                self._up(executor, message.info)
+                self._up(executor, message)
             case Grown():
                 executor.growth = message.size
                 self._listener.executor_grew(self)
             case Spent():
                 executor.retiring = True
             case Broken():
-                self._fail(message.fault)
+                self.fail(message.fault)
             case Notice():
                 self._notice(message)
 
     def _shipped(self, shipment: Shipment, fd: int) -> None:
+        assert self._link and shipment.launch
         self._link.close()
         self._cut_lifeline()
-        try:
-            if self._on_ended is not None:
-                self._end()
-            elif self._listener.shipped(self, shipment.digest):
-                self._spawn(shipment, fd)
-        except OSError as error:
-            self._fail(Fault(f"has no template, because Python could not be started: {error}"))
-        finally:
-            os.close(fd)
+        if self._on_ended is not None:
+            self._end()
+        elif self._listener.shipped(self, shipment.digest):
+            self.launch(shipment.launch, fd)
+        os.close(fd)
 
-    def _spawn(self, shipment: Shipment, fd: int) -> None:
+    def launch(self, launch: Launch, fd: int, output: int | None = None) -> None:
+        """Starts a template for the shipment in `fd`. Both descriptors stay the caller's."""
         ours, theirs = channel.pair()
         self._link = self._listen(ours)
         script = Path(__file__).with_name("spawned.py")
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", script, str(theirs), str(fd), *shipment.path],
+                [sys.executable, "-P", script, str(theirs), str(fd), launch.code_folder, *launch.path],
                 stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
                 pass_fds=(theirs, fd),
-                cwd=shipment.folder,
-                env=shipment.env,
+                cwd=launch.cwd,
+                env=launch.env,
             )
+            # If memory runs out, the kernel should take a job, and not the server or the trainer.
+            with contextlib.suppress(OSError):
+                Path(f"/proc/{self._process.pid}/oom_score_adj").write_text("1000")
+        except (OSError, ValueError) as error:
+            self.fail(Fault(f"has no template, because Python could not be started: {error}"))
         finally:
             os.close(theirs)
 
-    def _up(self, executor: Executor, info: SourceInfo) -> None:
+    def _up(self, executor: Executor, ready: Ready) -> None:
+        info = ready.info
         if self.verdict is None:
-            self.verdict = Ready(info)
+            self.verdict = ready
             self._listener.announce(self, self.verdict)
         if isinstance(self.verdict, Broken) or executor.id not in self.executors:
             return
         if info != self.verdict.info:
             lengths = f"{self.verdict.info.length} and {info.length}"
-            self._fail(Fault(f"differs between executors that set it up: its length is {lengths}"))
+            self.fail(Fault(f"differs between executors that set it up: its length is {lengths}"))
             return
         executor.up = True
         self._failed_starts = 0
@@ -214,7 +237,7 @@ class Pool:
             self._failed_starts += 1
             if self._failed_starts >= _FAILED_STARTS * self._size:
                 summary = f"cannot start an executor: in set-up or worker_init, each {how}"
-                self._fail(Fault(summary, executor.note.stack()))
+                self.fail(Fault(summary, executor.note.stack()))
         self.grow_to(self._size)
 
     def _notice(self, notice: Notice) -> None:
@@ -223,12 +246,10 @@ class Pool:
             self._listener.announce(self, notice)
 
     def _template_gone(self) -> None:
-        self._fail(
-            Fault("lost its template process, which was killed or crashed. refresh() starts a new one")
-        )
+        self.fail(Fault("lost its template process, which was killed or crashed. refresh() starts a new one"))
         self._end()
 
-    def _fail(self, fault: Fault) -> None:
+    def fail(self, fault: Fault) -> None:
         if not isinstance(self.verdict, Broken) and self._on_ended is None:
             self.verdict = Broken(fault)
             self._listener.announce(self, self.verdict)
@@ -240,12 +261,13 @@ class Pool:
             _, executor = self.executors.popitem()
             executor.link.close()
             self._listener.executor_down(self, executor, "was stopped")
-        if not self._link.closed:
+        if self._link and not self._link.closed:
             self._link.say_no_more()
             self._loop.later(GRACE_SECONDS, self._end)
 
     def _end(self) -> None:
-        self._link.close()
+        if self._link:
+            self._link.close()
         self._cut_lifeline()
         if self._process is not None:
             self._process.kill()
@@ -258,3 +280,11 @@ class Pool:
         """The writing end first: the kernel kills only while a reading end is open."""
         while self._lifeline:
             os.close(self._lifeline.pop())
+
+
+def _anonymous_bytes(pid: int | None) -> int:
+    try:
+        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
+    except OSError:
+        return 0
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")

@@ -1,6 +1,6 @@
 """Which executor runs which task next. A pure state machine: events in, assignments out, no clock of its own.
 
-Each feed has a lane of tasks, oldest batch first. The lane that has used the least executor time goes first.
+Each feed has a lane of tasks, oldest batch first. The owner that has used the least executor time goes first.
 """
 
 import heapq
@@ -35,7 +35,9 @@ class _Lane:
     waiting: list[tuple[int, int, Task]] = field(default_factory=list)
     running: list[_Seat] = field(default_factory=list)
     streams: dict[int, _Seat] = field(default_factory=dict)
-    spent: float = 0.0
+    owner: Hashable = None
+    spent: float = 0.0  # by it, and while it had work by its owner's other lanes
+    own: float = 0.0  # by it alone, which decides among the lanes of one owner
     shut_out_since: float | None = None
 
 
@@ -48,8 +50,8 @@ class Queue:
         self._pools: dict[Hashable, list[_Seat]] = {}
         self._budget = 0
 
-    def add_feed(self, feed: int, job: Hashable, limit: int) -> None:
-        self._lanes[feed] = _Lane(job, limit)
+    def add_feed(self, feed: int, job: Hashable, limit: int, owner: Hashable = None) -> None:
+        self._lanes[feed] = _Lane(job, limit, owner=owner)
         self._budget = max(self._budget, limit)
 
     def remove_feed(self, feed: int) -> None:
@@ -83,8 +85,11 @@ class Queue:
         lane = self._lanes[task.feed]
         if not lane.waiting and not lane.running:
             # Time spent idle is no credit.
-            busy = [other.spent for other in self._lanes.values() if other.waiting or other.running]
-            lane.spent = max(lane.spent, min(busy, default=0.0))
+            busy = [other for other in self._lanes.values() if other.waiting or other.running]
+            lane.spent = max(lane.spent, min([other.spent for other in busy], default=0.0))
+            lane.own = max(
+                lane.own, min([other.own for other in busy if other.owner == lane.owner], default=0.0)
+            )
         heapq.heappush(lane.waiting, (task.number, task.id, task))
 
     def cancel(self, feed: int) -> list[Task]:
@@ -101,6 +106,11 @@ class Queue:
         task = seat.tasks.popleft()
         if lane := self._lanes.get(task.feed):
             lane.spent += seconds
+            if lane.owner is not None:
+                for other in self._lanes.values():
+                    if other.owner == lane.owner and other is not lane and (other.waiting or other.running):
+                        other.spent += seconds
+            lane.own += seconds
             if not seat.tasks:
                 lane.running.remove(seat)
         return task
@@ -122,7 +132,10 @@ class Queue:
         assigned: list[tuple[int, Task]] = []
         lanes = [lane for lane in self._lanes.values() if lane.waiting]
         if len(lanes) > 1:
-            lanes.sort(key=lambda lane: lane.spent)
+            least: dict[Hashable, float] = {}
+            for lane in lanes:
+                least[lane.owner or lane] = min(lane.spent, least.get(lane.owner or lane, lane.spent))
+            lanes.sort(key=lambda lane: (least[lane.owner or lane], lane.own))
         free = self._budget - sum([len(lane.running) for lane in self._lanes.values()])
         contended = False  # a lane with a better claim waits for the budget, so let executors run dry
         for lane in lanes:

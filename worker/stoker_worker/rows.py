@@ -14,7 +14,7 @@ import numpy as np
 
 from stoker_protocol.arrays import IMMUTABLE, SCALAR_DTYPES, as_array, is_numpy_scalar
 from stoker_protocol.layout import Leaf, LeafKind, columns_of
-from stoker_protocol.messages import Layout
+from stoker_protocol.messages import Layout, Task
 from stoker_protocol.tree import Node, Tree, node_of, split
 from stoker_worker.copying import Unfit, copy_of_object
 from stoker_worker.note import ROW
@@ -25,13 +25,15 @@ _NO_MATCH = object()
 
 
 class RowWriter:
-    """Writes rows `first` onward of a slot that has `rows` in all."""
+    """Writes a task's rows into `memory`, its slot."""
 
-    def __init__(self, layout: Layout, memory: memoryview, rows: int, first: int, *, brisk: bool) -> None:
+    def __init__(self, task: Task, layout: Layout, memory: memoryview) -> None:
         self._columns = columns_of(layout.spec)
-        self._first = first
-        self._views: list[Any] = list(self._columns.views(memory, rows))
-        self._loop, small, self._brisk = _compile(layout.spec, brisk)
+        self._first = task.first
+        rows, first = (task.stop - task.first, 0) if task.compact else (task.order.rows, task.first)
+        # Each starts at the task's first row.
+        self._views: list[Any] = [None if v is None else v[first:] for v in self._columns.views(memory, rows)]
+        self._loop, small, self._brisk = _compile(layout.spec, task.brisk)
         # For each leaf, what has been gathered and not yet written. None for large arrays.
         self._gathered: list[list[Any] | None] = [[] if gathers else None for gathers in small]
         self._sinks = [
@@ -42,7 +44,7 @@ class RowWriter:
     def fill(self, get: Callable[[Any], Any], keys: Any, start: int, note: memoryview) -> tuple[Any] | None:
         """Writes rows from `start` on, up to a sample that does not match, and returns that one."""
         note[ROW] = start
-        return self._loop(get, keys, start, note, *self._sinks)  # type: ignore[no-any-return]
+        return self._loop(get, keys, start, self._first, note, *self._sinks)  # type: ignore[no-any-return]
 
     def row(self, note: memoryview) -> int:
         """The row that `fill` is at, or stopped at."""
@@ -58,7 +60,7 @@ class RowWriter:
                 others.append(values)
                 continue
             try:
-                view[self._first : stop] = _as_column(leaf, values)
+                view[: stop - self._first] = _as_column(leaf, values)
             except struct.error:
                 return None
         return others
@@ -68,7 +70,7 @@ class RowWriter:
         columns: list[Any] = []
         for leaf, view, values in zip(self._columns.leaves, self._views, self._gathered, strict=True):
             if values is None:
-                columns.append(view[self._first : stop])
+                columns.append(view[: stop - self._first])
             else:
                 columns.append(_as_column(leaf, values) if leaf.kind is LeafKind.ARRAY else values)
         return self._columns.samples(columns, stop - self._first)
@@ -108,7 +110,7 @@ def _compile(spec: bytes, brisk: bool) -> tuple[Callable[..., Any], list[bool], 
     loop = (
         "for key in keys:" if brisk else f"for row, key in enumerate(keys, start):\n        note[{ROW}] = row"
     )
-    text = f"def fill(get, keys, start, note{sinks}{shared}):\n    {loop}\n        sample = get(key)\n{body}"
+    text = f"def fill(get, keys, start, first, note{sinks}{shared}):\n    {loop}\n        sample = get(key)\n{body}"
     exec(compile(text, "<stoker_worker rows>", "exec"), source.constants)
     return source.constants["fill"], source.gathers, brisk
 
@@ -173,7 +175,7 @@ class _Source:
                 f"{value}.dtype is not {dtype} and ({dtype} := same({value}.dtype, {dtype})) is None"
             )
             small = leaf.dtype.itemsize * np.prod(leaf.shape) <= _SMALL_BYTES
-            write = f"{sink}.append({value}.tobytes())" if small else f"{sink}[row] = {value}"
+            write = f"{sink}.append({value}.tobytes())" if small else f"{sink}[row - first] = {value}"
         else:
             self._miss_if(f"type({value}) is not {self._constant(leaf.cls)}")
             if leaf.dtype.kind in "mMV":  # one class, many dtypes

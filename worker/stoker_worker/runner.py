@@ -114,8 +114,7 @@ class Runner:
     def _sampled(self, get: Any = None) -> Sampling:
         task, made = self._task, self._sampling()
         if task.layout and task.slot:
-            memory = self._ring.view(task.slot)
-            made.writer = RowWriter(task.layout, memory, task.order.rows, task.first, brisk=task.brisk)
+            made.writer = RowWriter(task, task.layout, self._ring.view(task.slot))
         self._made = made
         try:
             made.one_by_one(get)

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from stoker_protocol.loop import Loop
@@ -26,10 +26,11 @@ class _Feed:
     workers: int
     timeout: float | None
     report: Callable[[Report, list[int]], None]
+    owner: Hashable
 
 
 class Server:
-    """Jobs and feeds are named by their trainer. Every task ends in one Done, Lost or Returned."""
+    """Jobs and feeds are named by the caller. Every task ends in one Done, Lost or Returned."""
 
     def __init__(self, loop: Loop, memory_budget: int) -> None:
         self._loop = loop
@@ -37,7 +38,7 @@ class Server:
         self._queue = Queue()
         self._watch = Watch()
         self._jobs: dict[int, Pool] = {}  # equal jobs share a pool
-        self._by_digest: dict[bytes, Pool] = {}
+        self._by_digest: dict[str, Pool] = {}
         self._fresh: set[Pool] = set()
         self._closing: set[Pool] = set()
         self._feeds: dict[int, _Feed] = {}
@@ -48,11 +49,12 @@ class Server:
     def empty(self) -> bool:
         return not self._jobs and not self._closing
 
-    def open_job(self, job: int, fd: int, *, fresh: bool) -> None:
+    def open_job(self, job: int, fd: int | None, *, fresh: bool = False) -> Pool:
         """Takes over `fd`, the channel to the job's snapshot. A fresh job never joins an equal one."""
-        self._jobs[job] = Pool(self._loop, self, fd)
+        pool = self._jobs[job] = Pool(self._loop, self, fd)
         if fresh:
-            self._fresh.add(self._jobs[job])
+            self._fresh.add(pool)
+        return pool
 
     def close_job(self, job: int) -> None:
         for feed in [feed for feed, entry in self._feeds.items() if entry.job == job]:
@@ -78,8 +80,10 @@ class Server:
         workers: int,
         timeout: float | None,
         report: Callable[[Report, list[int]], None],
+        owner: Hashable = None,
     ) -> None:
-        self._feeds[feed] = _Feed(job, ring, workers, timeout, report)
+        """Owners get equal shares of the executors' time. A feed without one is its own."""
+        self._feeds[feed] = _Feed(job, ring, workers, timeout, report, owner)
         self._join(feed)
 
     def close_feed(self, feed: int) -> None:
@@ -114,7 +118,7 @@ class Server:
 
     # What pools report.
 
-    def shipped(self, pool: Pool, digest: bytes) -> bool:
+    def shipped(self, pool: Pool, digest: str) -> bool:
         twin = self._by_digest.get(digest)
         if twin is None or pool in self._fresh or isinstance(twin.verdict, Broken):
             self._by_digest[digest] = pool
@@ -132,8 +136,8 @@ class Server:
         return False
 
     def announce(self, pool: Pool, report: Ready | Broken | Notice) -> None:
-        for entry in self._feeds.values():
-            if self._jobs[entry.job] is pool:
+        for feed, entry in list(self._feeds.items()):
+            if feed in self._feeds and self._jobs[entry.job] is pool:
                 entry.report(report, [])
 
     def executor_up(self, pool: Pool, executor: Executor) -> None:
@@ -182,9 +186,9 @@ class Server:
     def _join(self, feed: int) -> None:
         entry = self._feeds[feed]
         pool = self._jobs[entry.job]
-        self._queue.add_feed(feed, pool, entry.workers)
+        self._queue.add_feed(feed, pool, entry.workers, entry.owner)
         for report in (*pool.notices, pool.verdict):
-            if report is not None:
+            if report is not None and feed in self._feeds:
                 entry.report(report, [])
         pool.grow_to(entry.workers)
 

@@ -49,7 +49,10 @@ def prepare(job: Job, *, unpickled: bool) -> Prepared:
             source = source if unpickled else _restored(source)
             return Prepared(job, source, sources.describe(source))
         while isinstance(source, Factory):
-            source = _target(source)(*source.args, **source.kwargs)
+            target = target_of(source)
+            # "module:name" may name a Factory, or a source that the import has built.
+            named = not callable(target) and not source.args and not source.kwargs
+            source = target if named else target(*source.args, **source.kwargs)
         if not isinstance(source, Map):
             return Prepared(job, source, sources.describe(source))
         # The trainer does not have these keys, so executors look them up by position, or one iterates them.
@@ -74,7 +77,7 @@ def fixed_seeds() -> Iterator[None]:
         yield
 
 
-def _target(factory: Factory) -> Callable[..., Any]:
+def target_of(factory: Factory) -> Callable[..., Any]:
     if not isinstance(factory.target, str):
         return factory.target
     module, _, name = factory.target.partition(":")

@@ -1,10 +1,11 @@
-"""The script that starts a template in a fresh interpreter: `spawned.py CHANNEL SHIPMENT PATH...`."""
+"""The script that starts a template in a fresh interpreter: `spawned.py CHANNEL SHIPMENT CODE_FOLDER PATH...`."""
 
 import sys
 
 
-def main(channel_fd: int, shipment_fd: int) -> None:
+def main(channel_fd: int, shipment_fd: int, code_folder: str) -> None:
     import os
+    from pathlib import Path
 
     from stoker_protocol import shipment
     from stoker_protocol.channel import Channel
@@ -12,6 +13,9 @@ def main(channel_fd: int, shipment_fd: int) -> None:
     from stoker_worker import inheritance, lifetime, setup, template
 
     def prepare() -> setup.Prepared:
+        if code_folder and not os.listdir(code_folder):
+            shipment.unpack_files(shipment_fd, Path(code_folder))
+        sys.path[:0] = [code_folder] if code_folder else []
         with setup.fixed_seeds():
             job = shipment.load(shipment_fd)
         return setup.prepare(job, unpickled=True)
@@ -28,5 +32,5 @@ def main(channel_fd: int, shipment_fd: int) -> None:
 
 
 if __name__ == "__main__":
-    descriptors, sys.path[:], sys.argv[1:] = sys.argv[1:3], sys.argv[3:], []
-    main(*map(int, descriptors))
+    (channel, pickled, folder), sys.path[:], sys.argv[1:] = sys.argv[1:4], sys.argv[4:], []
+    main(int(channel), int(pickled), folder)

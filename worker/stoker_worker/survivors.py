@@ -7,8 +7,8 @@ import stat
 import threading
 from typing import Any
 
+from stoker_protocol import holdings
 from stoker_protocol.arguments import show
-from stoker_worker import holdings
 from stoker_worker.inheritance import descriptors
 
 _BROKEN_BY_FORK = (threading.Thread, concurrent.futures.Executor, socket.socket)

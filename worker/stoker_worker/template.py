@@ -17,7 +17,7 @@ from stoker_protocol import classes
 from stoker_protocol.channel import Channel
 from stoker_protocol.exits import cause_of_death
 from stoker_protocol.faults import fault_of
-from stoker_protocol.messages import Broken, Exited, Fault, Fork, Forkable, Notice, ToTemplate
+from stoker_protocol.messages import Broken, Exited, Fault, Fork, Forkable, Notice, SettingUp, ToTemplate
 from stoker_protocol.sources import Job
 from stoker_worker import executor, inheritance, lifetime, native_threads, note, setup, survivors
 from stoker_worker.setup import Prepared
@@ -44,6 +44,7 @@ def run(server: Channel[ToTemplate], prepare: Callable[[], Prepared]) -> None:
 
     def child() -> None:
         note.dump_stack_on_death(fd)
+        server.send(SettingUp(os.getpid()))
         sockets = survivors.sockets()
         prepared = _prepared(server, prepare)
         if prepared is None:

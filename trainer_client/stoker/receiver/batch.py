@@ -23,7 +23,7 @@ class Batch:
     results: dict[int, Done] = field(default_factory=dict)  # by task
     running: int = 0  # tasks that are with the worker, and so may write to its slots
     crashes: defaultdict[int | None, int] = field(default_factory=lambda: defaultdict(int))  # by row
-    collating: bool = False
+    collating: int | None = None  # the task
     forgiven: list[Fault] = field(default_factory=list)
     ended: bool = False
     outcome: list[Done] | None = None  # the results that make the delivery

@@ -17,7 +17,7 @@ MAX_WINDOW = 1024
 
 class Forecast:
     def __init__(self, settings: Settings) -> None:
-        self._workers = settings.workers
+        self.workers = self.largest_pod = settings.workers
         self._prefetch = settings.prefetch
         self._widened = 0
         self._seen: Layout | None = None
@@ -62,17 +62,24 @@ class Forecast:
         seconds = self.row_seconds * rows
         if seconds < 2 * _LEAST_TASK_SECONDS:
             return 0, rows
-        to_fill_pool = min(-(-self._workers // self.window), int(seconds / _LEAST_TASK_SECONDS))
+        to_fill_pool = min(-(-self.workers // self.window), int(seconds / _LEAST_TASK_SECONDS))
         segments = len(bounds) - 1
-        tasks = max(to_fill_pool, int(seconds / TASK_SECONDS) + 1) if self._workers > 1 else 1
-        tasks = min(tasks, segments)
+        tasks = max(to_fill_pool, int(seconds / TASK_SECONDS) + 1) if self.workers > 1 else 1
+        # Large loose samples stay within one pod.
+        tasks = min(
+            tasks,
+            segments if self.layout or not self.spare(Form.SAMPLES, rows) else self._within_pod(segments),
+        )
         return tuple([bounds[i * segments // tasks] for i in range(tasks + 1)])
+
+    def _within_pod(self, segments: int) -> int:
+        return segments if self.largest_pod == self.workers else self.largest_pod
 
     def fit_window(self, tasks: int, size: int) -> None:
         """For batches of so many tasks and bytes."""
         if self._prefetch is None and self.row_seconds is not None:
-            busy = -(-3 * self._workers // (2 * tasks)) + 2
-            cheap = min(max(_CHEAP_BATCHES, 8 * self._workers), _CHEAP_BYTES // max(size, 1))
+            busy = -(-3 * self.workers // (2 * tasks)) + 2
+            cheap = min(max(_CHEAP_BATCHES, 8 * self.workers), _CHEAP_BYTES // max(size, 1))
             self.window = max(busy, cheap, self._widened)
 
     def widen(self) -> bool:

@@ -1,7 +1,6 @@
 """The receiver's side of one feed: joins a scheduler to its ring, its trainer and its worker."""
 
 import itertools
-import os
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -9,7 +8,6 @@ from typing import Protocol
 from stoker.receiver import rules
 from stoker.receiver.messages import Gauge, Seek, Settings, Supply, Took, ToReceiver, ToTrainer, Waiting
 from stoker.receiver.plans import Counted, Supplied
-from stoker.receiver.ring import Ring
 from stoker.receiver.scheduler import Scheduler
 from stoker.receiver.streams import StreamScheduler
 from stoker_protocol import shared_memory
@@ -22,9 +20,11 @@ from stoker_protocol.messages import (
     Ready,
     Report,
     Returned,
+    Slot,
     SourceInfo,
     Task,
 )
+from stoker_protocol.ring_file import RingFile
 
 _feeds = itertools.count()
 
@@ -46,11 +46,10 @@ class Intake:
         self.feed = next(_feeds)
         self.scheduler: Scheduler | None = None
         self._settings = settings
-        self._fd = ring_fd
         self._worker = worker
         self._send = send
-        self._ring = Ring(settings.memory)
-        self._file_size = os.fstat(ring_fd).st_size
+        self._file = RingFile(ring_fd, settings.memory)
+        self._ring = self._file.books
         self._gauges = shared_memory.map_file(ring_fd, shared_memory.PAGE).cast("q")
         self._supplied = Supplied()
         self._early: list[ToReceiver] = []  # from before the end of set-up
@@ -82,7 +81,8 @@ class Intake:
             raise AssertionError("a result came before any task")
         elif isinstance(report, Done):
             if fds:
-                self._move_in(scheduler, report, fds[0])
+                report.blob = self.room_for(report.task, report.size)
+                self._file.move_in(fds[0], report.size, report.blob)
             scheduler.done(report)
         elif isinstance(report, Lost):
             scheduler.lost(report)
@@ -90,12 +90,19 @@ class Intake:
         else:
             scheduler.returned(report.task)
 
+    def room_for(self, task: int, size: int) -> Slot:
+        """For a blob that outgrew what its task had."""
+        assert self.scheduler
+        slot = self.scheduler.spill_slot(task, size)
+        self._file.fit()
+        return slot
+
     def advance(self) -> None:
         scheduler, gauges = self.scheduler, self._gauges
         if scheduler is None:
             return
         tasks, deliveries = scheduler.advance()
-        self._fit_file()
+        self._file.fit()
         gauges[Gauge.WINDOW] = scheduler.forecast.window
         gauges[Gauge.RING_BYTES] = self._ring.used + self._ring.warm
         gauges[Gauge.DELIVERED] = scheduler.delivered
@@ -119,22 +126,3 @@ class Intake:
         self._send(Ready(info))
         while self._early:
             self.from_trainer(self._early.pop(0))
-
-    def _move_in(self, scheduler: Scheduler, done: Done, fd: int) -> None:
-        """Copies a spilled blob into the ring."""
-        slot = done.blob = scheduler.spill_slot(done.task, done.size)
-        self._fit_file()
-        os.lseek(self._fd, slot.offset, os.SEEK_SET)
-        moved = 0
-        while moved < done.size:
-            moved += os.sendfile(self._fd, fd, moved, done.size - moved)
-        os.close(fd)
-
-    def _fit_file(self) -> None:
-        ring = self._ring
-        while ring.shed:
-            slot = ring.shed.pop()
-            shared_memory.punch(self._fd, slot.offset, slot.size)
-        if ring.end > self._file_size:
-            self._file_size = sum(shared_memory.region_of(ring.end - 1))
-            os.ftruncate(self._fd, self._file_size)

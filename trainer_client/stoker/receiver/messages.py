@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from stoker_protocol.messages import Blob, Broken, Fault, Form, Layout, Notice, Ready, Slot
 from stoker_protocol.orders import Keys, Mark, Order, Recipe, Record
+from stoker_protocol.wire import Status, Welcome
 
 
 class Settings(Record):
@@ -43,7 +44,7 @@ class Cursor(Struct, array_like=True, frozen=True, gc=False):
     position: int = 0
     # For streams:
     turn: int = 0  # the next batch is from the first live stream that has at least this index
-    marks: dict[int, Mark] = {}  # noqa: RUF012 (msgspec copies it). In a Delivery, only those that changed
+    marks: dict[int, Mark] = {}
     tails: tuple[Tail, ...] = ()
 
 
@@ -63,6 +64,7 @@ class OpenJob(Record):
 
     job: int
     fresh: bool
+    for_cluster: bool
 
 
 class CloseJob(Record):
@@ -71,11 +73,63 @@ class CloseJob(Record):
     job: int
 
 
+class ClusterSettings(Struct, array_like=True, frozen=True, gc=False):
+    address: str
+    tokens: tuple[str, ...]
+    encrypt: bool
+    timeout: float
+    outage_timeout: float
+
+    def __repr__(self) -> str:
+        return f"ClusterSettings({self.address!r})"  # without the tokens
+
+
+class Remote(Record):
+    """The cluster's part in a feed."""
+
+    cluster: ClusterSettings
+    job: int
+    fresh: bool
+
+
+class OpenCluster(Record):
+    """Trainer to receiver, with the channel for Answers. Hanging up that channel closes it."""
+
+    id: int
+    settings: ClusterSettings
+
+
+class Errand(Record):
+    """Trainer to receiver."""
+
+    cluster: int
+    id: int
+    verb: str  # "connect", "workers", "warm" or "evict"
+    job: int | None
+
+
+class PodStatus(Record):
+    address: str
+    welcome: Welcome
+    draining: bool
+    status: Status
+
+
+class Answer(Record):
+    """Receiver to trainer."""
+
+    id: int
+    pods: list[PodStatus] = []  # noqa: RUF012
+    problems: list[str] = []  # noqa: RUF012
+    failure: Broken | None = None
+
+
 class OpenFeed(Record):
     """Trainer to receiver, with the feed's own channel and its ring. Hanging up that channel closes it."""
 
-    job: int
+    job: int | None  # for executors on this machine
     settings: Settings
+    remote: Remote | None
 
 
 class Seek(Record):
@@ -135,8 +189,10 @@ class Waiting(Record):
     row: int = 0
     seconds: float = 0.0
     exact: bool = True  # or else `row` is the first of a segment
+    where: str = ""  # the worker that has it; in an outage, what is wrong with each
+    outage: bool = False
 
 
-Control = OpenJob | CloseJob | OpenFeed
+Control = OpenJob | CloseJob | OpenFeed | OpenCluster | Errand
 ToReceiver = Seek | Supply | Took | Why
 ToTrainer = Delivery | Ready | Broken | Notice | Waiting

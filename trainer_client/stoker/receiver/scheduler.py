@@ -18,9 +18,9 @@ from stoker.receiver.batch import Batch
 from stoker.receiver.forecast import Forecast
 from stoker.receiver.messages import Cursor, Delivery, Settings
 from stoker.receiver.plans import Entry, Plan
-from stoker.receiver.ring import Ring, slot_size
 from stoker_protocol.messages import COLLATING, Done, Fault, Form, Layout, Lost, Part, Slot, Task
 from stoker_protocol.orders import Order
+from stoker_protocol.ring import Ring, slot_size
 
 MAX_CRASHES = 3
 # Tasks are sent this far ahead of the executors, so that none waits for the receiver.
@@ -41,14 +41,14 @@ class Scheduler:
         self._splittable = splittable
         self._largest_batch = settings.largest_batch
         self._may_be_brisk = settings.sample_timeout is None
-        self._numbers = itertools.count()
+        self._number = 0
         self._task_ids = itertools.count()
         self._next: Entry | None = None  # planned, and waiting for room
         self._batches: deque[Batch] = deque()
         self._untaken: deque[tuple[list[Slot], int]] = deque()  # each delivery's slots and inline bytes
         self._running: dict[int, tuple[Batch, Task]] = {}
         self._inline = 0
-        self._credit = settings.workers
+        self._depth = 1  # tasks out for each executor
         self._full = False
         self._tasks: list[Task] = []
         self._deliveries: list[Delivery] = []
@@ -76,9 +76,9 @@ class Scheduler:
         self.forecast.learn(task, done)
         if batch.gone or batch.outcome is not None:
             return
-        if task.parts is not None:
+        if task.id == batch.collating:
             batch.outcome = [done]
-        elif not batch.collating:
+        elif batch.collating is None:
             batch.results[task.id] = done
             if results := batch.deciding():
                 self._decide(batch, results)
@@ -106,6 +106,41 @@ class Scheduler:
 
     def returned(self, task: int) -> None:
         self._back(task)
+
+    def abandoned(self, task_id: int, *, unsafe: bool, parts_lost: bool) -> None:
+        """No result will count. If `unsafe`, its executor cannot be shown to have stopped writing."""
+        batch, task = self._running[task_id]
+        for slot in (task.spare, task.slot if task.parts is None else None) if unsafe else ():
+            if slot in batch.slots:
+                batch.slots.remove(slot)
+                self._ring.set_aside(slot)
+        self._back(task_id)
+        if batch.gone or batch.outcome is not None:
+            return
+        if task_id == batch.collating and task.parts is not None and not parts_lost:
+            batch.spare = None
+            self._collate(batch, task.order, task.parts)
+        elif task_id == batch.collating or any(task is each for each in batch.tasks):
+            batch.collating = None
+            self._give_tasks(batch, task.order, must=True)
+
+    def resize(self, executors: int, largest_pod: int) -> None:
+        if executors:
+            self.forecast.workers, self.forecast.largest_pod = executors, largest_pod
+
+    @property
+    def oldest_number(self) -> int:
+        """No batch before this one is in the making."""
+        return self._batches[0].number if self._batches else self._number
+
+    @property
+    def starved(self) -> bool:
+        """Whether the trainer has taken all that is finished."""
+        return bool(self._batches) and not self._untaken
+
+    def _next_number(self) -> int:
+        self._number += 1
+        return self._number - 1
 
     def advance(self) -> tuple[list[Task], list[Delivery]]:
         if self.run:
@@ -138,7 +173,7 @@ class Scheduler:
         self._plan.seek(cursor)
 
     def _has_credit(self) -> bool:
-        return len(self._running) < self._credit
+        return len(self._running) < self._depth * self.forecast.workers
 
     def _admit(self) -> bool:
         ahead = len(self._batches) + len(self._untaken)
@@ -148,7 +183,7 @@ class Scheduler:
         entry = self._next = self._next or self._plan.next()
         if entry is None:
             return False
-        batch = Batch(next(self._numbers), *entry)
+        batch = Batch(self._next_number(), *entry)
         if entry.order is None:
             batch.outcome = []
         elif not self._give_tasks(batch, entry.order, must=not ahead):
@@ -181,7 +216,7 @@ class Scheduler:
             for (first, stop), spare in zip(cut, spares, strict=True)
         ]
         if (seconds := batch.tasks[0].seconds) is not None:
-            self._credit = self._settings.workers * min(2 + int(_CREDIT_SECONDS / (seconds + 1e-6)), 32)
+            self._depth = min(2 + int(_CREDIT_SECONDS / (seconds + 1e-6)), 32)
         self._launch(batch)
         return True
 
@@ -237,12 +272,12 @@ class Scheduler:
             )
 
     def _collate(self, batch: Batch, order: Order, parts: list[Part]) -> None:
-        batch.collating = True
         size = 0 if batch.spare else self.forecast.spare(Form.BATCH, order.rows)
         if size and (self._ring.used + size <= self._ring.limit or batch is self._batches[0]):
             batch.spare = self._reserve(batch, size)
         task = self._task(batch, order, 0, order.rows, batch.spare)
-        self._send(batch, replace(task, parts=parts, seconds=None))
+        batch.collating = task.id
+        self._send(batch, replace(task, parts=parts, seconds=None, brisk=False))
 
     def _deliver_decided(self) -> None:
         while self._batches and self._batches[0].outcome is not None:

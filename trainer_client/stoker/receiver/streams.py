@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from stoker.receiver.batch import Batch
 from stoker.receiver.messages import Cursor, Settings, Tail
 from stoker.receiver.plans import Entry
-from stoker.receiver.ring import Ring
 from stoker.receiver.scheduler import Scheduler
 from stoker_protocol.messages import Blob, Done, Form, Layout, Part, Slot, Task
 from stoker_protocol.orders import Mark, Order, Read, Tails
+from stoker_protocol.ring import Ring
 
 _ENDED = Mark(ended=True)
 
@@ -71,7 +71,7 @@ class StreamScheduler(Scheduler):
         self._tails: deque[_Held] = deque()
 
     def _could_run_more(self) -> bool:
-        return len(self._running) < min(self._settings.workers, len(self._rotation.live))
+        return len(self._running) < min(self.forecast.workers, len(self._rotation.live))
 
     def _restart(self, cursor: Cursor) -> None:
         super()._restart(cursor)
@@ -86,7 +86,7 @@ class StreamScheduler(Scheduler):
     def _has_credit(self) -> bool:
         """Each stream has one read running at most, which is limit enough once sizes are known."""
         known = self.forecast.row_seconds is not None
-        return not self._failed and (known or len(self._batches) < self._settings.workers)
+        return not self._failed and (known or len(self._batches) < self.forecast.workers)
 
     def _admit(self) -> bool:
         if not self._batches and not self._failed and not self._rotation.live and self._all_tails_read():
@@ -106,8 +106,9 @@ class StreamScheduler(Scheduler):
     def _launch(self, batch: Batch) -> None:
         assert isinstance(batch.order, Read)
         reads = self._reads[batch.order.stream]
-        reads.append(batch)
-        if len(reads) == 1:
+        if batch not in reads:  # or else it is being redone
+            reads.append(batch)
+        if reads[0] is batch:
             self._send_read(batch)
 
     def _send_read(self, batch: Batch) -> None:
@@ -180,13 +181,13 @@ class StreamScheduler(Scheduler):
         if rows and not self._settings.drop_last:
             self._join_tails(rows)
         else:
-            self._batches.append(Batch(next(self._numbers), None, Cursor(), outcome=[]))
+            self._batches.append(Batch(self._next_number(), None, Cursor(), outcome=[]))
         self._batches[0].after = Cursor(self._lap + 1)
 
     def _join_tails(self, rows: int) -> None:
         """Puts a batch of the first `rows` items of the tails ahead of all others."""
         order = Tails(self._lap, self._position, rows)
-        batch = Batch(self._batches[0].number - 1 if self._batches else next(self._numbers), order, Cursor())
+        batch = Batch(self._batches[0].number - 1 if self._batches else self._next_number(), order, Cursor())
         parts = []
         while rows:
             held = self._tails[0]

@@ -5,6 +5,7 @@ An object's path names it in seeds, so the walk must find the same paths in a fo
 
 import contextlib
 import functools
+import itertools
 import sys
 import types
 from collections import deque
@@ -25,8 +26,11 @@ _CLOSED = frozenset(
 )
 
 
-def walk(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each object once, by its shortest path. It runs none of the user's code."""
+def walk(roots: dict[str, Any], *, into_large: bool = False) -> Iterator[tuple[str, Any]]:
+    """Each object once, by its shortest path. It runs none of the user's code.
+
+    With `into_large`, it looks at the first items of a large container rather than at none.
+    """
     queue = deque((name, value, 0) for name, value in roots.items())
     seen = {id(value): value for value in roots.values()}
     while queue:
@@ -34,19 +38,21 @@ def walk(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         yield path, value
         if depth == MAX_DEPTH:
             continue
-        for step, child in _children(value):
+        for step, child in _children(value, into_large):
             if type(child) not in IMMUTABLE and id(child) not in seen and len(seen) < MAX_OBJECTS:
                 seen[id(child)] = child
                 queue.append((path + step, child, depth + 1))
 
 
-def _children(value: Any) -> Iterator[tuple[str, Any]]:
+def _children(value: Any, into_large: bool) -> Iterator[tuple[str, Any]]:
     cls = type(value)
     if issubclass(cls, list | tuple | dict):
         base: Any = next(base for base in (list, tuple, dict) if issubclass(cls, base))
-        if base.__len__(value) <= MAX_ITEMS:
+        if into_large or base.__len__(value) <= MAX_ITEMS:
             items = dict.values(value) if base is dict else base.__iter__(value)
-            yield from ((f"[{number}]", item) for number, item in enumerate(list(items)))
+            yield from (
+                (f"[{number}]", item) for number, item in enumerate(list(itertools.islice(items, MAX_ITEMS)))
+            )
     if cls is types.FunctionType:
         yield from _function_children(value)
     elif cls is types.MethodType:
@@ -60,7 +66,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
     elif cls is property:
         yield ".fget", value.fget
     elif issubclass(cls, type):
-        if _is_users(value.__module__):
+        if is_users(value.__module__):
             yield from ((f".{name}", item) for name, item in sorted(vars(value).items()))
             yield from ((f".{base.__name__}", base) for base in value.__bases__)
     elif cls is not types.ModuleType and str(cls.__module__).partition(".")[0] not in _CLOSED:
@@ -89,16 +95,16 @@ def _function_children(function: types.FunctionType) -> Iterator[tuple[str, Any]
             yield f".{name}", cell.cell_contents
     yield from ((f".defaults[{number}]", item) for number, item in enumerate(function.__defaults__ or ()))
     yield from ((f".{name}", item) for name, item in sorted((function.__kwdefaults__ or {}).items()))
-    if _is_users(function.__module__):
+    if is_users(function.__module__):
         for name in global_names(function):
             held = function.__globals__[name]
             yield f".{name}", held
-            if type(held) is types.ModuleType and _is_users(held.__name__):
+            if type(held) is types.ModuleType and is_users(held.__name__):
                 used = sorted(all_names(function) & vars(held).keys())
                 yield from ((f".{name}.{attribute}", vars(held)[attribute]) for attribute in used)
 
 
-def _is_users(module: object) -> bool:
+def is_users(module: object) -> bool:
     """Whether a module is neither installed nor part of Python or of Stoker."""
     if module == "__main__" or not isinstance(module, str):
         return True

@@ -1,51 +1,26 @@
-"""Pickles a job for a spawned template, or says which attribute stands in the way."""
+"""Finds the attribute that keeps a job from being pickled."""
 
 import contextlib
 import functools
 import inspect
 import itertools
 import os
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from stoker_protocol import shipment
 from stoker_protocol.arguments import show
 from stoker_protocol.arrays import IMMUTABLE
-from stoker_protocol.channel import Channel
 from stoker_protocol.code import global_names
-from stoker_protocol.faults import fault_of
-from stoker_protocol.messages import Broken, Shipment
+from stoker_protocol.pickling import JobPickler
 from stoker_protocol.sources import Job
 
 _MAX_DEPTH = 32
 _MAX_TRIES = 100_000
 
 
-def ship(server: Channel[Any], job: Job) -> None:
-    try:
-        fd, digest = shipment.dump(job)
-    except Exception as error:
-        fault = fault_of(error, f"cannot be pickled, because of {_culprit(job)}:")
-        fault.summary += (
-            '. Leave that out in __getstate__, build the source with stoker.Factory, or use start="fork"'
-        )
-        server.send(Broken(fault))
-        return
-    env = {os.fsencode(name): os.fsencode(value) for name, value in (os.environ | job.env).items()}
-    try:
-        server.send(Shipment(digest, import_path(), os.getcwdb(), env), fds=[fd])
-    finally:
-        os.close(fd)
-
-
-def import_path() -> list[bytes]:
-    return [os.fsencode(os.path.abspath(entry)) for entry in sys.path if isinstance(entry, str)]
-
-
-def _culprit(job: Job) -> str:
-    """The path to the innermost thing that cannot be pickled."""
+def culprit(job: Job) -> str | None:
+    """The path to the innermost thing that cannot be pickled, if there is one."""
     path = ""
     chain: list[Any] = [job]
     with open(os.devnull, "wb") as nowhere:
@@ -56,7 +31,7 @@ def _culprit(job: Job) -> str:
                 break
             path += found[0]
             chain.append(found[1])
-    return f"{path.removeprefix('.')} (a {type(chain[-1]).__name__})"
+    return f"{path.removeprefix('.')} (a {type(chain[-1]).__name__})" if path else None
 
 
 def _pickles(value: Any, ancestors: list[Any], file: BinaryIO) -> bool:
@@ -64,7 +39,7 @@ def _pickles(value: Any, ancestors: list[Any], file: BinaryIO) -> bool:
     if type(value) in IMMUTABLE:
         return True
 
-    class Pickler(shipment.JobPickler):
+    class Pickler(JobPickler):
         def persistent_id(self, part: Any) -> int | None:
             return 0 if any(part is ancestor for ancestor in ancestors) else None
 

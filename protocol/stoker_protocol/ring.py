@@ -54,6 +54,11 @@ class Ring:
         self._leave_budget(slot)
         self._lent[slot.offset] = slot
 
+    def set_aside(self, slot: Slot) -> None:
+        """For a slot that something may yet write to. It loses its pages, and is never used again."""
+        self._leave_budget(slot)
+        self.shed.append(slot)
+
     def take_back(self, offset: int) -> None:
         self._keep_warm(self._lent.pop(offset))
 

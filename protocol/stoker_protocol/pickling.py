@@ -1,0 +1,164 @@
+"""A pickler whose output is the same whenever the same program runs, so that its digest can name a job.
+
+What differs between runs without changing a job's batches goes into a side table, outside the digest: file
+names and line numbers, cloudpickle's ids of classes, and generators that Stoker seeds anyway.
+"""
+
+import io
+import mmap
+import os
+import pickle
+import random
+import types
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from stoker_protocol import holdings
+from stoker_protocol.arrays import Array, as_array, as_tensor, is_tensor
+from stoker_protocol.code import imported_names
+from stoker_protocol.sources import restores_state
+
+_OUT_OF_BAND = 64 << 10
+_CLASS_IDS = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
+
+
+class _Aside:
+    """A value for the side table."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class _SortedSet:
+    """Unpickles as the set. The pickler has no other hook for sets than `persistent_id`."""
+
+    def __init__(self, items: set[Any] | frozenset[Any]) -> None:
+        self.items = items
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if all(type(item) is str for item in self.items):
+            return type(self.items), (sorted(self.items),)
+        items = sorted(self.items, key=_sort_key)
+        if isinstance(self.items, frozenset):
+            return frozenset, (items,)
+        return set, (), items, None, None, set.update  # filled later, since an item may refer back to it
+
+
+def _sort_key(item: Any) -> str:
+    if isinstance(item, frozenset):
+        return repr(sorted(map(_sort_key, item)))
+    text = repr(item)
+    return repr(getattr(item, "__dict__", "")) if " at 0x" in text else text
+
+
+class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """`seeded` are the roots of the objects whose generators may go into the side table."""
+
+    def __init__(self, file: Any, seeded: dict[str, Any] | None = None) -> None:
+        buffers: list[memoryview] = []
+
+        def in_band(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes <= _OUT_OF_BAND:
+                return True
+            buffers.append(buffer.raw())
+            return False
+
+        super().__init__(file, protocol=5, buffer_callback=in_band)
+        self.buffers = buffers
+        self.aside: list[Any] = []
+        self.by_value: list[tuple[type, int]] = []  # with their ids in this process
+        self.modules: set[str] = set()  # that the pickle needs
+        self._generators = _generators_to_set_aside(seeded or {})
+        self._stand_ins: dict[int, tuple[Any, Any]] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        cls = type(value)
+        if cls is str and (len(value) != 32 or value not in _CLASS_IDS):
+            return None
+        if cls is set or cls is frozenset:
+            return self._stand_ins.setdefault(id(value), (value, _SortedSet(value)))[1]
+        if cls is not str and cls is not _Aside and id(value) not in self._generators:
+            return None
+        if id(value) not in self._stand_ins:
+            self._stand_ins[id(value)] = value, (len(self.aside), cls.__name__)
+            self.aside.append(value.value if cls is _Aside else value)
+        return self._stand_ins[id(value)][1]
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.memmap) and (by_path := _by_path(value)):
+            return by_path
+        if is_tensor(value) and not value.requires_grad and (array := as_array(value)) is not None:
+            return as_tensor, (array,)  # torch's own pickle holds an address
+        if isinstance(value, io.TextIOWrapper):
+            # cloudpickle would read the whole file into a StringIO, and move the trainer's offset.
+            raise TypeError("cannot pickle an open file")
+        if isinstance(value, types.CodeType):
+            self.modules.update(imported_names(value))
+            make, args = self.dispatch_table[types.CodeType](value.replace(co_firstlineno=1, co_filename=""))
+            return _placed_code, (make, args, _Aside((value.co_filename, value.co_firstlineno)))
+        if isinstance(value, types.ModuleType):
+            self.modules.add(value.__name__)
+        elif isinstance(value, types.FunctionType):
+            # Left to itself, cloudpickle adds the script's __file__ whether or not the function uses it.
+            scope = value.__globals__
+            self.globals_ref.setdefault(
+                id(scope), {key: scope.get(key) for key in ("__name__", "__package__")}
+            )
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented:
+            if callable(value) and isinstance(module := getattr(value, "__module__", None), str):
+                self.modules.add(module)
+        elif isinstance(value, type) and len(reduced) > 2:
+            self.by_value.append((value, id(value)))
+            for cache in ("__slotnames__", "__firstlineno__"):
+                reduced[2][0].pop(cache, None)
+        return reduced
+
+
+class JobUnpickler(pickle.Unpickler):
+    def __init__(self, file: Any, buffers: list[memoryview], aside: list[Any]) -> None:
+        super().__init__(file, buffers=buffers)
+        self._aside = aside
+
+    def persistent_load(self, stand_in: Any) -> Any:
+        return self._aside[stand_in[0]] if type(stand_in) is tuple else stand_in
+
+
+def _generators_to_set_aside(roots: dict[str, Any]) -> set[int]:
+    """Their state is overwritten before the first sample. Only `__setstate__` could draw from it earlier, so
+    where there is one, just NumPy's that were never given a seed count."""
+    held = [value for _, value in holdings.walk(roots)]
+    drawn_early = any(restores_state(value) and holdings.is_users(type(value).__module__) for value in held)
+    found = set()
+    for value in held:
+        if type(value) in (np.random.Generator, np.random.RandomState):
+            entropy = getattr(value._bit_generator.seed_seq, "entropy", None)
+            if not drawn_early or (isinstance(entropy, int) and entropy >> 64):
+                found.add(id(value))
+        elif type(value) is random.Random and not drawn_early:
+            found.add(id(value))
+    return found
+
+
+def _placed_code(make: Any, args: tuple[Any, ...], place: tuple[str, int]) -> Any:
+    return make(*args).replace(co_filename=place[0], co_firstlineno=place[1])
+
+
+def _by_path(array: "np.memmap[Any, Any]") -> tuple[Any, ...] | None:
+    """How to map a read-only memmap, or any view of one, again."""
+    whole: Any = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if not isinstance(whole.base, mmap.mmap) or whole.mode != "r" or not array.size:
+        return None
+    if not whole.filename or not os.path.exists(whole.filename):
+        return None
+    offset = whole.offset + array.ctypes.data - whole.ctypes.data
+    return _map_again, (os.fspath(whole.filename), array.shape, array.dtype, offset, array.strides)
+
+
+def _map_again(path: str, shape: tuple[int, ...], dtype: Any, offset: int, strides: tuple[int, ...]) -> Array:
+    whole = np.memmap(path, np.uint8, "r")
+    return np.ndarray(shape, dtype, whole, offset, strides).view(np.memmap)

@@ -1,0 +1,93 @@
+"""Check the way to a cluster: workers, versions, warm jobs, real batches and bandwidth."""
+
+import argparse
+import contextlib
+import os
+import time
+
+import numpy as np
+from msgspec.structs import replace
+
+import stoker
+from stoker.cluster import Cluster, Target, WorkerInfo, target_of, workers_in
+from stoker_protocol.arguments import show
+from stoker_protocol.pattern import Pattern
+
+_BATCH = 16
+_SECONDS = 0.5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "address",
+        nargs="?",
+        default=os.environ.get("STOKER_ADDRESS"),
+        metavar="ADDRESS",
+        help="default: STOKER_ADDRESS",
+    )
+    add("--encrypt", action="store_true", help="encrypt batches too")
+    add("--timeout", type=float, default=10, metavar="S", help="how long to wait for workers (default: 10)")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        if args.address is None:
+            raise ValueError("ADDRESS is missing, and STOKER_ADDRESS is not set")
+        options = {"encrypt": args.encrypt, "timeout": args.timeout, "outage_timeout": args.timeout}
+        target = target_of("ADDRESS", args.address, **options)
+    except ValueError as error:
+        args.parser.error(str(error))
+    with Cluster(target) as cluster:
+        answer = cluster._errand("workers")
+        workers, problems = workers_in(answer), list(answer.problems)
+        for worker in workers:
+            _describe(worker)
+            try:
+                if not worker.draining:
+                    print(f"  {_try_batches(worker, target)}", flush=True)
+            except stoker.StokerError as error:
+                problems.append(f"worker {worker.address} answers, but gives no batch: {error}")
+    for problem in problems:
+        print(f"PROBLEM: {problem}")
+    print(f"{len(workers)} worker(s) answer, with {sum(w.executors for w in workers)} executor(s).")
+    return 1 if problems or not workers else 0
+
+
+def _describe(worker: WorkerInfo) -> None:
+    print(
+        f"{worker.address} ({show(worker.name)}): Stoker {worker.version}, Python {worker.python}, "
+        f"{worker.executors} executor(s), {len(worker.jobs)} job(s)"
+    )
+    for job in worker.jobs:
+        state = ("warm" if job.ready else "setting up") + ", preloaded" * job.preloaded
+        print(
+            f"  job {show(job.name)}: {state}, {job.age:.0f} s old, {job.memory >> 20} MiB, {job.loaders} loader(s)"
+        )
+
+
+def _try_batches(worker: WorkerInfo, target: Target) -> str:
+    settings = replace(target.settings, address=worker.address)
+    source = Pattern()
+    with (
+        Cluster(Target(settings, ())) as alone,
+        stoker.Loader(source, _BATCH, cluster=alone, shard=(0, 1)) as loader,
+    ):
+        try:
+            started = time.perf_counter()
+            loader.block_till_ready_async_prefetch(max(30.0, settings.timeout))
+            batches = iter(loader)
+            if not np.array_equal(next(batches), np.stack([source[index] for index in range(_BATCH)])):
+                raise stoker.ClusterError("its first batch has wrong bytes")
+            first, size, started = time.perf_counter() - started, 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - started) < _SECONDS:
+                size += next(batches).nbytes
+        except TimeoutError:
+            raise stoker.ClusterError("none came in time. Is it overloaded?") from None
+        finally:
+            with contextlib.suppress(stoker.StokerError):
+                alone.evict(source)
+    transport = (
+        "shared memory" if worker.address.startswith("ipc:") else "zmq" + ", encrypted" * settings.encrypt
+    )
+    return f"first batch of a cold job in {first:.2f} s; bandwidth {size / elapsed / 1e6:,.0f} MB/s over {transport}"

@@ -1,0 +1,250 @@
+"""`stoker.connect`, and the Cluster that it returns."""
+
+import contextlib
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, NoReturn, Self
+
+from msgspec.structs import asdict
+
+from stoker import reports, runtime
+from stoker.logs import log
+from stoker.receiver.messages import Answer, ClusterSettings, Errand, OpenCluster
+from stoker.snapshot import JobPlan
+from stoker_protocol import addresses, arguments, auth, sources, user_code
+from stoker_protocol.arguments import show
+from stoker_protocol.channel import Hangup
+from stoker_protocol.errors import AuthError, ClusterError
+from stoker_protocol.messages import Notice
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    """A job on a worker. `age` is in seconds, and `memory` in bytes."""
+
+    name: str
+    digest: str
+    ready: bool
+    age: float
+    loaders: int
+    memory: int
+    preloaded: bool
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    address: str
+    name: str
+    version: str
+    python: str
+    executors: int
+    draining: bool
+    jobs: list[JobInfo]
+
+
+class Target(NamedTuple):
+    """All that a loader needs to know of its cluster."""
+
+    settings: ClusterSettings
+    ship: tuple[str, ...]
+
+
+def target_of(
+    name: str,
+    address: Any,
+    *,
+    token: str | None = None,
+    transport: str = "auto",
+    encrypt: bool = False,
+    ship: Iterable[str] = (),
+    timeout: float = 60,
+    outage_timeout: float = 900,
+) -> Target:
+    """Checks `connect`'s arguments. `name` is what the address was called."""
+    scheme, places = addresses.parse(name, address)
+    if arguments.choice("transport", transport, ("auto", "zmq", "ucx")) == "ucx":
+        raise ValueError('transport="ucx" is not in this release: use "zmq"')
+    if isinstance(ship, str) or not isinstance(ship, Iterable):
+        raise TypeError(f"ship must be a list of module names, not {show(ship)}")
+    modules = tuple(arguments.text("each of ship", getattr(module, "__name__", module)) for module in ship)
+    if missing := [module for module in modules if not user_code.exists(module)]:
+        raise ValueError(f"ship names {show(missing[0])}, which cannot be imported here")
+    settings = ClusterSettings(
+        address=str(places[0]) if scheme == "ipc" else address.strip(),
+        encrypt=arguments.flag("encrypt", encrypt),
+        timeout=arguments.seconds("timeout", timeout),
+        outage_timeout=arguments.seconds("outage_timeout", outage_timeout, zero=True),
+        tokens=auth.tokens(token),
+    )
+    if scheme != "ipc" and not settings.tokens:
+        raise AuthError(
+            f"the cluster {address} needs its token: pass token=, or set STOKER_TOKEN or STOKER_TOKEN_FILE"
+        )
+    return Target(settings, modules)
+
+
+def connect(
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    transport: Literal["auto", "zmq", "ucx"] = "auto",
+    encrypt: bool = False,
+    ship: Iterable[str] = (),
+    timeout: float = 60,
+    outage_timeout: float = 900,
+) -> "Cluster":
+    """Returns once one worker has answered. docs/cluster.md has the details.
+
+    Args:
+        address: `tcp://host:port[,host:port]`, `dns://name:port` or `ipc://path`; by default `STOKER_ADDRESS`.
+        token: By default `STOKER_TOKEN`, or the content of the file `STOKER_TOKEN_FILE`.
+        transport: How batches travel between machines.
+        encrypt: Encrypt batches too, and not only code and control.
+        ship: Names of modules to send beside those that a job is seen to need.
+        timeout: Seconds to wait for the first worker.
+        outage_timeout: Seconds that a loader waits with no worker left.
+    """
+    if address is None and not (address := os.environ.get("STOKER_ADDRESS")):
+        raise ValueError("address is missing, and STOKER_ADDRESS is not set")
+    given = {"token": token, "transport": transport, "encrypt": encrypt, "ship": ship, "timeout": timeout}
+    cluster = Cluster(target_of("address", address, outage_timeout=outage_timeout, **given))  # type: ignore[arg-type]
+    try:
+        cluster._errand("connect")
+    except BaseException:
+        cluster.close()
+        raise
+    return cluster
+
+
+class Cluster:
+    """Workers on other machines, for `Loader(cluster=...)`. Get one from `connect`."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._lock = threading.RLock()
+        self._ids = itertools.count(1)
+        self._owner = os.getpid()
+        with runtime.lock:
+            self._receiver = runtime.acquire()
+            self._id = self._receiver.new_id()
+            self._channel = self._receiver.open_channel(
+                OpenCluster(self._id, target.settings), Answer | Notice
+            )
+        self._finalizer = weakref.finalize(self, _close, self._owner, self._channel, self._receiver)
+
+    @property
+    def address(self) -> str:
+        return self._target.settings.address
+
+    def workers(self) -> list[WorkerInfo]:
+        """Those that answer, by address."""
+        return workers_in(self._errand("workers"))
+
+    def warm(
+        self,
+        source: Any,
+        *,
+        key: str | None = None,
+        collate: str | Callable[[Any], Any] = "stack",
+        worker_init: Callable[[], object] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        """Sets the job up on every worker that answers, and waits. The arguments are a Loader's."""
+        self._errand_with_job("warm", source, key, collate, worker_init, env)
+
+    def evict(
+        self,
+        source: Any,
+        *,
+        key: str | None = None,
+        collate: str | Callable[[Any], Any] = "stack",
+        worker_init: Callable[[], object] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> int:
+        """Drops the job, and returns how many workers had it. Loaders that use it go on."""
+        answer = self._errand_with_job("evict", source, key, collate, worker_init, env)
+        return sum(pod.status.evicted for pod in answer.pods)
+
+    def close(self) -> None:
+        """Loaders that were made from it go on until they are closed."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<stoker.Cluster {self.address!r}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a stoker.Cluster cannot be pickled or copied, since it holds the token")
+
+    def _open_target(self) -> Target:
+        if not self._finalizer.alive:
+            raise ClusterError(f"the cluster {self.address} is closed")
+        return self._target
+
+    def _errand_with_job(
+        self, verb: str, source: Any, key: Any, collate: Any, worker_init: Any, env: Any
+    ) -> Answer:
+        if not isinstance(source, sources.Factory):
+            sources.describe(source, measure=False)
+        job = sources.job_of(source, collate, worker_init, env)
+        key, name = None if key is None else arguments.text("key", key), sources.name_of(source)
+        with runtime.lock:
+            plan = JobPlan(job, key, "cluster", name, self._open_target().ship)
+            handle = self._receiver.job_for(plan, fresh=False)
+        try:
+            return self._errand(verb, handle.id, name)
+        finally:
+            self._receiver.release_job(handle)
+
+    def _errand(self, verb: str, job: int | None = None, name: str = "") -> Answer:
+        with self._lock:
+            self._open_target()
+            if os.getpid() != self._owner:
+                raise ClusterError(
+                    f"the cluster {self.address} belongs to the process that connected, not to a fork"
+                )
+            errand = Errand(self._id, next(self._ids), verb, job)
+            with contextlib.suppress(Hangup):
+                self._receiver.send(errand)  # behind its job, on the control channel
+                while True:
+                    for message in self._channel.receive()[0]:
+                        if isinstance(message, Notice):
+                            log(message.level, name, message.text)
+                        elif message.id == errand.id and message.failure:
+                            raise reports.error_of(name, message.failure, None)
+                        elif message.id == errand.id:
+                            return message  # type: ignore[no-any-return]
+            raise ClusterError(
+                f"the cluster {self.address} was closed, or its receiver process has died: connect again"
+            )
+
+
+def workers_in(answer: Answer) -> list[WorkerInfo]:
+    return [
+        WorkerInfo(
+            address=pod.address,
+            name=pod.welcome.name,
+            version=pod.welcome.release,
+            python=pod.welcome.python,
+            executors=pod.welcome.executors,
+            draining=pod.draining,
+            jobs=[JobInfo(**asdict(job)) for job in pod.status.jobs],
+        )
+        for pod in sorted(answer.pods, key=lambda pod: pod.address)
+    ]
+
+
+def _close(owner: int, channel: Any, receiver: runtime.Receiver) -> None:
+    if os.getpid() == owner:
+        channel.hang_up()
+        channel.close()
+        receiver.release()

@@ -1,0 +1,18 @@
+"""Adds to a fault which worker it came from, and what tends to cause it there."""
+
+from msgspec.structs import replace
+
+from stoker_protocol.messages import Fault
+
+_ADVICE = {
+    "ModuleNotFoundError": "Install that module on the worker or, if it is your own, name it in connect(ship=...)",
+    "FileNotFoundError": (
+        "Data files are not shipped: mount them on the worker at the same path, and give that path as an "
+        "absolute one"
+    ),
+}
+
+
+def blamed(fault: Fault, pod: object) -> Fault:
+    advice = "".join(f". {text}" for error, text in _ADVICE.items() if error in fault.summary)
+    return replace(fault, summary=f"{fault.summary} (on {pod}){advice}")

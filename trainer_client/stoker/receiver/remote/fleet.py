@@ -1,0 +1,310 @@
+"""One loader's workers, as its intake sees them: many pods, and perhaps local executors, behind one face."""
+
+import logging
+import os
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from stoker.receiver.intake import Intake, Worker
+from stoker.receiver.messages import Remote, Settings, ToTrainer, Waiting
+from stoker.receiver.remote.blame import blamed
+from stoker.receiver.remote.inflow import Stretch, Transfer, row_stretches, size_of
+from stoker.receiver.remote.members import Members
+from stoker.receiver.remote.pod import Pod
+from stoker.receiver.remote.roster import Roster
+from stoker.receiver.remote.router import Assignment, Router
+from stoker_protocol import sealing, wire
+from stoker_protocol.addresses import Place
+from stoker_protocol.loop import Loop
+from stoker_protocol.messages import (
+    IDLE,
+    Broken,
+    Done,
+    Fault,
+    Form,
+    Lost,
+    Notice,
+    Ready,
+    Report,
+    Returned,
+    Slot,
+    Task,
+)
+from stoker_protocol.parcel import Parcel
+from stoker_protocol.shared_memory import RingView
+
+LOCAL = "this machine"
+_TICK_SECONDS = 0.25
+_STARVED_SECONDS = 2.0
+# A task that has been on this many pods as they died is taken to kill them.
+_MAX_DEATHS = 8
+
+
+class Fleet:
+    """`advance_soon` must lead to a call of `advance`. `ring_fd` stays the caller's."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        cluster: Members,
+        parcel: Parcel,
+        opened: tuple[Settings, Remote, int],
+        send: Callable[[ToTrainer], None],
+        advance_soon: Callable[[], None],
+    ) -> None:
+        self._settings, remote, ring_fd = opened
+        self.parcel = parcel
+        self.intake = Intake(self._settings, ring_fd, self, send)
+        self.local: Worker | None = None
+        self._loop = loop
+        self._cluster = cluster
+        self._send = send
+        self._advance_soon = advance_soon
+        self._ring = RingView(os.dup(ring_fd))
+        self._refreshed_at = time.monotonic() if remote.fresh else None
+        self._router = Router()
+        self._roster = Roster(loop, cluster, self, self._settings.recipe.rank, self._open_feed, self._tell)
+        self._cancelled: set[int] = set()  # tasks on direct pods
+        self._deaths: Counter[int] = Counter()
+        self._fed_at = time.monotonic()
+        self._over = False
+        parcel.listeners.append(self._parcel_changed)
+        cluster.join(self)
+        loop.soon(self._parcel_changed)
+        loop.later(_TICK_SECONDS, self._tick)
+
+    def use_local(self, worker: Worker) -> Callable[[Report, list[int]], None]:
+        """Returns where its reports go."""
+        self.local, self._roster.has_local = worker, True
+        return lambda report, fds: self.reported(LOCAL, report, fds)
+
+    def advance(self) -> None:
+        router = self._router
+        while not self._over:
+            scheduler = self.intake.scheduler
+            if scheduler:
+                scheduler.resize(*router.capacity())
+            self.intake.advance()
+            assignments, abandoned = router.route(time.monotonic())
+            for assignment in assignments:
+                self._assign(assignment)
+            if scheduler is None:
+                return
+            for each in abandoned:
+                self._cancelled.discard(each.task)
+                scheduler.abandoned(each.task, unsafe=each.unsafe, parts_lost=each.parts_lost)
+            for pod in router.forget(scheduler.oldest_number):
+                if isinstance(pod, Pod) and not pod.direct:
+                    pod.send(wire.Forget(self._roster.leases[pod].feed, scheduler.oldest_number))
+            if not abandoned:
+                return
+
+    def close(self) -> None:
+        if self._parcel_changed in self.parcel.listeners:
+            self.parcel.listeners.remove(self._parcel_changed)
+        self._over, self._router = True, Router()
+        for pod, lease in self._roster.leases.items():
+            pod.close_feed(lease.feed)
+        self._roster.leases.clear()
+        self._cluster.leave(self)
+        self._ring.close()
+
+    # As the intake's worker.
+
+    def submit(self, task: Task) -> None:
+        self._router.submit(task)
+
+    def cancel(self, feed: int) -> None:
+        for task in self._router.cancel():
+            self.intake.from_worker(Returned(task), [])
+        self._cancelled.update(self._router.tasks())
+        for pod, lease in self._roster.leases.items():
+            if lease.ready:
+                pod.send(wire.Cancel(lease.feed))
+        if self.local:
+            self.local.cancel(feed)
+
+    def oldest_running(self, feed: int) -> tuple[Task, int, float] | None:
+        task, pod, since = self._router.oldest() or (None, None, 0.0)
+        if task is None or pod is None:
+            return None
+        if not isinstance(pod, Pod):
+            return self.local.oldest_running(feed) if self.local else None
+        running = pod.running.get(self._roster.leases[pod].feed)
+        return (
+            (task, *running[1:])
+            if running and running[0] == task.id
+            else (task, IDLE, time.monotonic() - since)
+        )
+
+    def explain(self, waiting: Waiting) -> Waiting:
+        _, pod, _ = self._router.oldest() or (None, None, 0.0)
+        if not self._router.capacity()[0] and (problems := self._cluster.problems()):
+            return replace(waiting, where="; ".join(problems[:5]), outage=True)
+        return replace(waiting, where=str(pod or ""))
+
+    # As a user of the cluster.
+
+    def wanted(self, places: list[Place]) -> list[Place]:
+        """A pod that is no longer listed stays until it has finished what it has."""
+        busy = [pod.place for pod in self._roster.leases if self._router.owes(pod)]
+        return self._roster.chosen(places) + busy
+
+    def changed(self, pod: Pod | None) -> None:
+        roster, router = self._roster, self._router
+        if pod and pod in roster.leases and roster.leases[pod].welcome is not pod.welcome:
+            self._lose(pod)
+        chosen = roster.chosen(self._cluster.places)
+        for each in roster.leases:
+            router.set_quiet(each, each.quiet)
+            router.set_draining(each, each.draining or each.place not in chosen)
+        roster.open_where_due()
+        self._judge()
+
+    # As a pod's tenant.
+
+    def reported(self, pod: Pod | str, report: Report, fds: list[int]) -> None:
+        router = self._router
+        match report:
+            case Done() if task := router.answered(pod, report.task):
+                held = report.form is Form.SAMPLES and report.blob is None and not fds
+                if held:
+                    report.blob = task.spare
+                self._finished(pod, report, fds, held=held)
+                return
+            case Lost() if router.failed(pod, report.task, retry=False):
+                self.intake.from_worker(replace(report, how=f"{report.how} (on {pod})"), [])
+            case Returned() if router.failed(pod, report.task, retry=report.task not in self._cancelled):
+                self.intake.from_worker(report, [])
+            case Ready() if self._roster.ready(pod, report):
+                self._ready(pod, report)
+            case Broken() if isinstance(pod, Pod):
+                router.remove(pod)
+                self._roster.broken(pod, report.fault)
+                self._judge()
+            case Broken():
+                self._tell(report)
+            case Notice():
+                self._send(replace(report, text=f"{pod}: {report.text}"))
+        for fd in fds:
+            os.close(fd)
+        self._advance_soon()
+
+    def sending(self, pod: Pod, sending: wire.Sending) -> Transfer | None:
+        done, router = sending.done, self._router
+        task = router.answered(pod, done.task)
+        self._advance_soon()  # the pod has room for another task
+        if task is None:
+            return None
+        stretches: list[Stretch] = []
+        if sending.row_bytes and task.layout and task.slot:
+            stretches = row_stretches(task, task.layout, self._ring.view(task.slot))
+        if (
+            sum(map(size_of, stretches)) != sending.row_bytes
+            or sending.blob_bytes > self._settings.largest_batch
+        ):
+            raise ValueError("a result of the wrong size")
+        blob = memoryview(b"")
+        if sending.blob_bytes:
+            fits = task.spare and task.spare.size >= sending.blob_bytes
+            done.blob = (
+                task.spare if fits and task.spare else self.intake.room_for(task.id, sending.blob_bytes)
+            )
+            blob = self._ring.view(done.blob)[: sending.blob_bytes]
+
+        def arrived() -> None:
+            if sealing.digest_of_pickle(blob, sending.pickle_start) != sending.digest:
+                raise ValueError("a batch was changed on its way")
+            self._finished(pod, done, [])
+
+        return Transfer(
+            deque([*stretches, blob]), lambda: router.may_write(pod, task.id) and not self._over, arrived
+        )
+
+    def _finished(self, pod: Pod | str, done: Done, fds: list[int], *, held: bool = False) -> None:
+        self._router.finished(done.task, time.monotonic(), held=held)
+        self._cancelled.discard(done.task)
+        if done.fault:
+            done.fault = blamed(done.fault, pod)
+        self.intake.from_worker(done, fds)
+        self._advance_soon()
+
+    def _assign(self, assignment: Assignment) -> None:
+        pod, task, hold, held = assignment
+        if not isinstance(pod, Pod):
+            assert self.local
+            self.local.submit(task)
+            return
+        slots = [part.blob for part in task.parts or () if isinstance(part.blob, Slot)]
+        if task.slot and any(part.form is Form.ROWS for part in task.parts or ()):
+            slots.append(task.slot)
+        reads = (
+            {} if pod.direct else {s.offset: self._ring.view(s) for s in slots if s.offset not in dict(held)}
+        )
+        pod.run(wire.Run(replace(task, feed=self._roster.leases[pod].feed), hold, held), reads)
+
+    def _ready(self, pod: Pod | str, ready: Ready) -> None:
+        if isinstance(pod, Pod):
+            self._router.add(pod, self._roster.leases[pod].welcome.executors, direct=pod.direct)
+        else:
+            self._router.add(pod, self._settings.workers, direct=True)
+        if self.intake.scheduler is None:
+            self.intake.from_worker(ready, [])
+        self.changed(None)
+
+    def _lose(self, pod: Pod) -> None:
+        lease = self._roster.leases.pop(pod)
+        tasks = self._router.remove(pod)
+        if lease.ready and pod.problem:
+            self._send(
+                Notice(logging.WARNING if tasks else logging.INFO, f"lost {pod}, which {pod.problem.text}")
+            )
+        self._deaths = Counter(
+            {task: self._deaths[task] for task in self._router.tasks() if task in self._deaths}
+        )
+        for task in tasks:
+            self._deaths[task.id] += 1
+            if self._deaths[task.id] >= _MAX_DEATHS and self._router.withdraw(task.id):
+                summary = f"starts a task that was on {_MAX_DEATHS} workers as they died. Does it use up their memory?"
+                self.intake.from_worker(Done(task.id, fault=Fault(summary, row=task.first)), [])
+
+    def _open_feed(self, pod: Pod) -> int:
+        max_age = None if self._refreshed_at is None else time.monotonic() - self._refreshed_at
+        return pod.open_feed(self, max_age, self._settings.sample_timeout, self._ring.fd)
+
+    def _parcel_changed(self) -> None:
+        if self._over:
+            return
+        if self.parcel.fault:
+            self._tell(Broken(self.parcel.fault))
+            return
+        self._cluster.review()
+        for pod in self._roster.leases:
+            pod.ship_wanted()
+        self.changed(None)
+
+    def _judge(self) -> None:
+        if not self._over:
+            self._roster.judge(serving=bool(self._router.capacity()[0]))
+            self._advance_soon()
+
+    def _tell(self, report: Notice | Broken) -> None:
+        if not self._over:
+            self._send(report)
+            self._over = isinstance(report, Broken)
+
+    def _tick(self) -> None:
+        if self._over:
+            return
+        self._loop.later(_TICK_SECONDS, self._tick)
+        now, scheduler, roster = time.monotonic(), self.intake.scheduler, self._roster
+        if scheduler is not None and not scheduler.starved:
+            self._fed_at = now
+        elif now - self._fed_at > _STARVED_SECONDS and roster.size < len(self._cluster.places):
+            warming = any(not lease.ready and not lease.fault for lease in roster.leases.values())
+            self._fed_at, roster.size = now, roster.size * (1 if warming else 2)
+        self._cluster.review()
+        self.changed(None)

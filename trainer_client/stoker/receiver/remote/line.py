@@ -1,0 +1,72 @@
+"""What the transports have in common: one attempt to reach a pod, and the session that follows."""
+
+import os
+import platform
+import socket
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from stoker_protocol import wire
+from stoker_protocol.addresses import Place
+
+DIAL_SECONDS = 5.0
+
+
+class Problem(NamedTuple):
+    """`text` goes on a sentence that begins with the worker."""
+
+    text: str
+    kind: str = "later"  # as in wire.Refusal
+
+
+class Owner(Protocol):
+    def line_up(self, welcome: wire.Welcome) -> None: ...
+    def line_down(self, problem: Problem) -> None: ...
+    def line_message(self, message: wire.FromWorker, fds: list[int]) -> None: ...
+
+
+class Line(Protocol):
+    """After `line_down` or `close`, it calls its owner no more."""
+
+    def send(self, message: wire.ToWorker, fds: Sequence[int] = ()) -> None: ...
+    def close(self) -> None: ...
+
+
+def hello(*, encrypt: bool) -> wire.Hello:
+    name = f"{socket.gethostname()}:{os.getppid()}"
+    return wire.Hello(wire.VERSIONS, platform.python_version(), name, encrypt)
+
+
+def probe(place: Place) -> str | Problem:
+    """The IP address at which a Stoker worker greets, or why none does. It blocks.
+
+    ZeroMQ would only say that a connection failed.
+    """
+    greeting = b""
+    try:
+        with socket.create_connection((place.host, place.port or 0), DIAL_SECONDS) as peer:
+            address: str = peer.getpeername()[0]
+            peer.sendall(b"\xff" + bytes(8) + b"\x7f\x03")
+            try:
+                while len(greeting) < 32 and (more := peer.recv(32 - len(greeting))):
+                    greeting += more
+            except TimeoutError:
+                if not greeting:
+                    return Problem(
+                        "accepts connections but does not answer: it is frozen, or not a Stoker worker"
+                    )
+    except socket.gaierror as error:
+        return Problem(
+            f"has a name that does not resolve ({error.strerror}): check its spelling and your DNS"
+        )
+    except ConnectionRefusedError:
+        return Problem("refuses connections: nothing listens there. Start `stoker worker`, or check the port")
+    except TimeoutError:
+        return Problem("does not answer: the machine is down, or a firewall drops the port")
+    except OSError as error:
+        return Problem(f"cannot be reached: {error.strerror}")
+    if greeting[12:17] == b"PLAIN":
+        return Problem("is a data port: give the port of --listen", "mismatch")
+    if greeting[:1] != b"\xff" or greeting[12:17] != b"CURVE":
+        return Problem("is not a Stoker worker: something else listens on that port")
+    return address

@@ -1,0 +1,128 @@
+"""Where one loader's job stands on each pod: opens it there, and decides what a failure of set-up means."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stoker.receiver.remote import members
+from stoker.receiver.remote.blame import blamed
+from stoker.receiver.remote.members import Members
+from stoker.receiver.remote.pod import Pod, Tenant
+from stoker_protocol import wire
+from stoker_protocol.addresses import Place
+from stoker_protocol.loop import Loop
+from stoker_protocol.messages import Broken, Fault, Notice, Ready, SourceInfo
+
+# A job that was ready and then broke, as when its template was killed, is set up again this often.
+_REOPENINGS = 2
+_REMIND_SECONDS = 60.0
+
+
+@dataclass
+class Lease:
+    """The job on one pod, for one of that pod's sessions."""
+
+    feed: int
+    welcome: wire.Welcome
+    ready: bool = False
+    fault: Fault | None = None
+    reopened: int = 0
+
+
+class Roster:
+    """`tell` reaches the trainer. `open_feed` opens the job on a pod."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        cluster: Members,
+        tenant: Tenant,
+        rank: int,
+        open_feed: Callable[[Pod], int],
+        tell: Callable[[Notice | Broken], None],
+    ) -> None:
+        self.leases: dict[Pod, Lease] = {}
+        self.has_local = False  # executors on this machine serve too
+        self.size = members.FIRST_SUBSET
+        self._loop = loop
+        self._cluster = cluster
+        self._tenant = tenant
+        self._rank = rank
+        self._open_feed = open_feed
+        self._tell = tell
+        self._first: tuple[object, SourceInfo] | None = None
+        self._warned: set[tuple[Place, str]] = set()
+        self._outage_since: float | None = None
+        self._remind_at = 0.0
+
+    def chosen(self, places: list[Place]) -> list[Place]:
+        manifest = self._tenant.parcel.manifest
+        if manifest is None and len(places) > self.size:
+            return []
+        return members.subset(places, f"{manifest and manifest.digest()} {self._rank}", self.size)
+
+    def open_where_due(self) -> None:
+        for place in self.chosen(self._cluster.places) if self._tenant.parcel.manifest else ():
+            pod = self._cluster.pods.get(place)
+            if pod and pod.welcome and not pod.draining and pod not in self.leases:
+                self.leases[pod] = Lease(self._open_feed(pod), pod.welcome)
+            elif pod and pod.problem and pod.problem.kind != "later" and self._cluster.ever_up:
+                self._warn_once(pod, f"goes without {pod}, which {pod.problem.text}")
+
+    def ready(self, where: object, ready: Ready) -> bool:
+        """Whether it agrees with the others."""
+        if isinstance(where, Pod):
+            self.leases[where].ready = True
+        first, info = self._first = self._first or (where, ready.info)
+        if ready.info != info:
+            lengths = f"its length is {info.length} on {first}, and {ready.info.length} on {where}"
+            self._tell(Broken(Fault(f"differs between workers: {lengths}. Give them all the same data")))
+        return ready.info == info
+
+    def broken(self, pod: Pod, fault: Fault) -> None:
+        lease = self.leases[pod]
+        pod.close_feed(lease.feed)
+        if lease.ready and lease.reopened < _REOPENINGS:
+            self._tell(
+                Notice(logging.WARNING, f"sets its source up again on {pod}, where it {fault.summary}")
+            )
+            lease.ready, lease.reopened = False, lease.reopened + 1
+            self._loop.later(0.1, lambda: self._reopen(pod, lease))
+        else:
+            lease.ready, lease.fault = False, blamed(fault, pod)
+
+    def judge(self, *, serving: bool) -> None:
+        """Call it after any change, and now and then. `serving` is whether any executor takes tasks."""
+        cluster, now = self._cluster, time.monotonic()
+        failed = {pod: lease.fault for pod, lease in self.leases.items() if lease.fault}
+        warming = any(not (lease.ready or lease.fault or pod.quiet) for pod, lease in self.leases.items())
+        unopened = self._tenant.parcel.manifest is None and cluster.ever_up
+        if cluster.refused:
+            self._tell(cluster.failure("cannot be used"))
+        elif serving:
+            for pod, fault in failed.items():
+                self._warn_once(pod, f"goes without {pod}, since its source {fault.summary}")
+        elif failed and not warming and not self.has_local and cluster.settled:
+            self._tell(Broken(next(iter(failed.values()))))
+        if serving or warming or unopened or self.has_local:
+            self._outage_since = None
+            return
+        if self._outage_since is None:
+            self._outage_since, self._remind_at = now, now + (0.0 if cluster.ever_up else 2.0)
+        limit = cluster.settings.outage_timeout if cluster.ever_up else cluster.settings.timeout
+        if now - self._outage_since >= limit:
+            self._tell(cluster.failure(f"has had no worker for {limit:g} s"))
+        elif now >= self._remind_at:
+            self._remind_at = now + _REMIND_SECONDS
+            reason = cluster.failure("has no worker").fault.summary
+            self._tell(Notice(logging.WARNING, f"waits for up to {limit:g} s, since {reason}"))
+
+    def _reopen(self, pod: Pod, lease: Lease) -> None:
+        if self.leases.get(pod) is lease:
+            lease.feed = self._open_feed(pod)
+
+    def _warn_once(self, pod: Pod, text: str) -> None:
+        if (pod.place, text) not in self._warned:
+            self._warned.add((pod.place, text))
+            self._tell(Notice(logging.WARNING, text))

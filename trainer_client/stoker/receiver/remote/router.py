@@ -1,0 +1,284 @@
+"""Which pod runs which task. A pure state machine: call an event method, then `route`.
+
+A remote pod never touches the ring, so a task may run on several, and the first result counts. A direct pod
+writes into the ring, so a task that it has runs nowhere else: it can only be abandoned, with its slots.
+"""
+
+import heapq
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stoker_protocol.messages import Slot, Task
+from stoker_protocol.orders import Read
+
+# The oldest task goes to a second pod once it has taken this long, and this many times its expected time.
+LATE_SECONDS = 1.0
+LATE_FACTOR = 6
+# How long a pod is passed over after another has beaten it to such a task.
+BENCH_SECONDS = 10.0
+# Work to queue on a pod behind what it is running, to cover the round trip.
+_AHEAD_SECONDS = 0.02
+_SLOW_SECONDS = 0.25
+
+
+class Assignment(NamedTuple):
+    pod: Hashable
+    task: Task
+    hold: bool
+    held: tuple[tuple[int, int], ...]  # see wire.Run
+
+
+class Abandoned(NamedTuple):
+    task: int
+    unsafe: bool  # something may yet write to its slots
+    parts_lost: bool = False
+
+
+@dataclass(eq=False)
+class _Seat:
+    pod: Hashable
+    executors: int
+    direct: bool
+    owes: set[int] = field(default_factory=set)  # tasks, whether or not anyone still waits for them
+    quiet: bool = False
+    draining: bool = False
+    benched_until: float = 0.0
+
+
+@dataclass(eq=False)
+class _Entry:
+    task: Task
+    seats: list[_Seat] = field(default_factory=list)
+    sent_at: float = 0.0
+    queued: bool = False
+    late: bool = False
+    arriving_from: _Seat | None = None
+
+
+class Router:
+    def __init__(self) -> None:
+        self._seats: dict[Hashable, _Seat] = {}
+        self._entries: dict[int, _Entry] = {}  # the tasks that the scheduler waits for
+        self._waiting: list[tuple[int, int]] = []
+        self._batch_seats: dict[int, _Seat] = {}  # of batches whose samples are held
+        self._stream_seats: dict[int, _Seat] = {}
+        self._held: dict[tuple[int, int], tuple[_Seat, int]] = {}  # by batch and slot: the pod and the task
+        self._abandoned: list[Abandoned] = []
+
+    def add(self, pod: Hashable, executors: int, *, direct: bool) -> None:
+        self._seats[pod] = _Seat(pod, executors, direct)
+
+    def remove(self, pod: Hashable) -> list[Task]:
+        """Returns the tasks that it took with it."""
+        seat = self._seats.pop(pod, None)
+        if seat is None:
+            return []
+        seat.quiet = True
+        entries = [entry for entry in self._entries.values() if seat in entry.seats]
+        for entry in entries:
+            if seat.direct:
+                self._abandon(entry, unsafe=True)
+            else:
+                self._leave(entry, seat)
+        return [entry.task for entry in entries]
+
+    def set_quiet(self, pod: Hashable, quiet: bool) -> None:
+        seat = self._seats.get(pod)
+        if seat and seat.quiet != quiet:
+            seat.quiet = quiet
+            for entry in self._entries.values() if quiet else ():
+                if seat in entry.seats:
+                    self._queue(entry)
+
+    def set_draining(self, pod: Hashable, draining: bool) -> None:
+        if pod in self._seats:
+            self._seats[pod].draining = draining
+
+    def tasks(self) -> list[int]:
+        return list(self._entries)
+
+    def withdraw(self, task: int) -> bool:
+        """Takes back a task that no pod has."""
+        return task in self._entries and not self._entries[task].seats and bool(self._entries.pop(task))
+
+    def capacity(self) -> tuple[int, int]:
+        """The executors of all pods that take tasks, and of the largest."""
+        sizes = [seat.executors for seat in self._seats.values() if not seat.quiet and not seat.draining]
+        return sum(sizes), max(sizes, default=0)
+
+    def owes(self, pod: Hashable) -> bool:
+        seat = self._seats.get(pod)
+        return seat is not None and any(seat in entry.seats for entry in self._entries.values())
+
+    def oldest(self) -> tuple[Task, Hashable | None, float] | None:
+        """The oldest task, a pod that has it, and since when."""
+        entry = self._oldest()
+        return (entry.task, entry.seats[-1].pod if entry.seats else None, entry.sent_at) if entry else None
+
+    def submit(self, task: Task) -> None:
+        self._entries[task.id] = _Entry(task)
+        self._queue(self._entries[task.id])
+
+    def cancel(self) -> list[int]:
+        """The tasks that are given back at once: all but those that may be writing to the ring."""
+        ids = [task for task, entry in self._entries.items() if not any(seat.direct for seat in entry.seats)]
+        for task in ids:
+            del self._entries[task]
+        return ids
+
+    def forget(self, before: int) -> set[Hashable]:
+        """Batches before this number are gone. Returns the pods that may hold samples of them."""
+        if not self._batch_seats:
+            return set()
+        pods = {self._batch_seats.pop(number).pod for number in list(self._batch_seats) if number < before}
+        pods.update(self._held.pop(key)[0].pod for key in list(self._held) if key[0] < before)
+        return pods & self._seats.keys()
+
+    def answered(self, pod: Hashable, task: int) -> Task | None:
+        """The pod's result is here, or on its way. None if nobody waits for it, so it must not be read."""
+        seat, entry = self._seats.get(pod), self._entries.get(task)
+        if seat is None:
+            return None
+        seat.owes.discard(task)
+        if entry is None or seat not in entry.seats:
+            return None
+        entry.arriving_from = seat  # so any earlier transfer is dropped from here on
+        return entry.task
+
+    def may_write(self, pod: Hashable, task: int) -> bool:
+        """Whether this pod's result is still the one that goes into the task's slots."""
+        entry = self._entries.get(task)
+        return bool(entry and entry.arriving_from and entry.arriving_from is self._seats.get(pod))
+
+    def finished(self, task: int, now: float, *, held: bool = False) -> None:
+        entry = self._entries.pop(task)
+        seat = entry.arriving_from
+        assert seat is not None
+        if held and entry.task.spare:
+            self._held[entry.task.number, entry.task.spare.offset] = seat, task
+        if entry.late and entry.seats[0] is not seat:
+            entry.seats[0].benched_until = now + BENCH_SECONDS
+
+    def failed(self, pod: Hashable, task: int, *, retry: bool) -> bool:
+        """The pod returned or lost the task. True if that is for the scheduler to hear: no other pod has
+        it, and it is not to be retried here."""
+        seat, entry = self._seats.get(pod), self._entries.get(task)
+        if seat:
+            seat.owes.discard(task)
+        if seat is None or entry is None or seat not in entry.seats:
+            return False
+        if retry or len(entry.seats) > 1:
+            self._leave(entry, seat)
+            return False
+        del self._entries[task]
+        return True
+
+    def route(self, now: float) -> tuple[list[Assignment], list[Abandoned]]:
+        """Call it after any event, and now and then while tasks are out."""
+        seats = [seat for seat in self._seats.values() if not seat.quiet and not seat.draining]
+        seats = [seat for seat in seats if seat.benched_until <= now] or seats
+        self._note_lateness(now, seats)
+        assignments: list[Assignment] = []
+        passed_over = []
+        while self._waiting and seats:
+            item = heapq.heappop(self._waiting)
+            entry = self._entries.get(item[1])
+            if entry is None or not entry.queued:
+                continue
+            if self._place(entry, seats, now, assignments):
+                entry.queued = False
+            else:
+                passed_over.append(item)
+                if len(passed_over) > len(seats):
+                    break
+        for item in passed_over:
+            heapq.heappush(self._waiting, item)
+        abandoned, self._abandoned = self._abandoned, []
+        return assignments, abandoned
+
+    def _place(self, entry: _Entry, seats: list[_Seat], now: float, out: list[Assignment]) -> bool:
+        """False if it has to wait."""
+        task = entry.task
+        active = [seat for seat in entry.seats if not seat.quiet]
+        if len(active) > entry.late:
+            return True  # its pod has come back
+        held = self._held_for(task)
+        holders = {seat for seat, _ in held.values()}
+        if any(seat.direct for seat in entry.seats):
+            self._abandon(entry, unsafe=True)
+        elif len(holders) > 1 or any(s.quiet or s.draining or task.id in s.owes for s in holders):
+            self._abandon(entry, unsafe=False, parts_lost=True)
+        elif seat := holders.pop() if holders else self._choose(entry, seats):
+            # A copy for a late task leaves its samples nowhere but in the ring.
+            hold = _has_large_loose_samples(task) and not seat.direct and not entry.seats
+            if _has_large_loose_samples(task) and not entry.seats:
+                self._batch_seats[task.number] = seat
+            if isinstance(task.order, Read):
+                self._stream_seats[task.order.stream] = seat
+            if seat.direct:
+                entry.seats, entry.arriving_from = [], None
+            entry.seats.append(seat)
+            entry.sent_at = now
+            seat.owes.add(task.id)
+            out.append(Assignment(seat.pod, task, hold, tuple((key, held[key][1]) for key in held)))
+        else:
+            return False
+        return True
+
+    def _choose(self, entry: _Entry, seats: list[_Seat]) -> _Seat | None:
+        task = entry.task
+        seats = [seat for seat in seats if task.id not in seat.owes and seat not in entry.seats]
+        if isinstance(task.order, Read):
+            if (home := self._stream_seats.get(task.order.stream)) in seats:
+                return home
+            homes = list(self._stream_seats.values())
+            return min(seats, key=lambda seat: (homes.count(seat) + 1) / seat.executors, default=None)
+        if task.parts is None and (home := self._batch_seats.get(task.number)) in seats:
+            return home
+        best = min(seats, key=lambda seat: len(seat.owes) / seat.executors, default=None)
+        if best is None or task.parts is not None:
+            return best
+        slow = task.seconds is None or task.seconds > _SLOW_SECONDS
+        depth = 1 if slow else min(2 + int(_AHEAD_SECONDS / ((task.seconds or 0) + 1e-6)), 32)
+        return best if len(best.owes) < depth * best.executors else None
+
+    def _held_for(self, task: Task) -> dict[int, tuple[_Seat, int]]:
+        offsets = [part.blob.offset for part in task.parts or () if isinstance(part.blob, Slot)]
+        return {at: self._held[task.number, at] for at in offsets if (task.number, at) in self._held}
+
+    def _note_lateness(self, now: float, seats: list[_Seat]) -> None:
+        entry = self._oldest() if len(seats) > 1 else None
+        if entry is None or entry.late or entry.arriving_from or len(entry.seats) != 1:
+            return
+        task = entry.task
+        if task.seconds is None or entry.seats[0].direct or isinstance(task.order, Read):
+            return
+        if now - entry.sent_at > max(LATE_SECONDS, LATE_FACTOR * task.seconds):
+            entry.late = True
+            self._queue(entry)
+
+    def _oldest(self) -> _Entry | None:
+        return min(self._entries.values(), key=lambda e: (e.task.number, e.task.first), default=None)
+
+    def _queue(self, entry: _Entry) -> None:
+        if not entry.queued:
+            entry.queued = True
+            heapq.heappush(self._waiting, (entry.task.number, entry.task.id))
+
+    def _leave(self, entry: _Entry, seat: _Seat) -> None:
+        entry.seats.remove(seat)
+        entry.late = False
+        if entry.arriving_from is seat:
+            entry.arriving_from = None
+        self._queue(entry)
+
+    def _abandon(self, entry: _Entry, *, unsafe: bool, parts_lost: bool = False) -> None:
+        del self._entries[entry.task.id]
+        self._abandoned.append(Abandoned(entry.task.id, unsafe, parts_lost))
+
+
+def _has_large_loose_samples(task: Task) -> bool:
+    """Such a batch stays within one pod, or its samples would cross the network three times."""
+    split = task.stop - task.first < task.order.rows
+    return split and task.layout is None and task.spare is not None and task.parts is None

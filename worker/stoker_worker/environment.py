@@ -1,0 +1,20 @@
+"""The variables that a job's processes get."""
+
+import os
+import sys
+
+from stoker_worker import native_threads
+
+
+def for_job(asked: dict[str, str]) -> dict[str, str]:
+    """What to set on top of this process's environment, for a user who asked for `asked`."""
+    no_gpu = {} if "CUDA_VISIBLE_DEVICES" in asked else {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    return no_gpu | native_threads.defaults(os.environ | asked) | asked
+
+
+def encoded(env: dict[str, str]) -> dict[bytes, bytes]:
+    return {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+
+
+def import_path() -> list[bytes]:
+    return [os.fsencode(os.path.abspath(entry)) for entry in sys.path if isinstance(entry, str)]

@@ -1,0 +1,1 @@
+"""`stoker worker`: the server behind listeners, with jobs that stay warm for many trainers."""

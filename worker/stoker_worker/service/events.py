@@ -1,0 +1,47 @@
+"""The worker's log: one JSON object a line, so that users' text stays text."""
+
+import contextlib
+import datetime
+import json
+import sys
+import time
+
+
+def log(event: str, level: str = "info", **fields: object) -> None:
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+    with contextlib.suppress(OSError):
+        sys.stderr.write(json.dumps({"time": now, "level": level, "event": event, **fields}) + "\n")
+        sys.stderr.flush()
+
+
+class Allowance:
+    """Lets `burst` things through at once and `rate` a second after that, and counts the rest."""
+
+    def __init__(self, rate: float, burst: float) -> None:
+        self._rate = rate
+        self._burst = self._left = burst
+        self._at = time.monotonic()
+        self._refused = 0
+
+    def take(self) -> bool:
+        now = time.monotonic()
+        self._left, self._at = min(self._burst, self._left + (now - self._at) * self._rate), now
+        if self._left < 1:
+            self._refused += 1
+            return False
+        self._left -= 1
+        return True
+
+    def refused(self) -> int:
+        """Since the last call."""
+        count, self._refused = self._refused, 0
+        return count
+
+
+_refusals = Allowance(rate=0.2, burst=5)
+
+
+def log_refusal(reason: str) -> None:
+    """Strangers must not be able to fill the log."""
+    if _refusals.take():
+        log("refused", "warning", reason=reason, unlogged=_refusals.refused())

@@ -1,0 +1,134 @@
+"""One loader of one trainer, as the worker sees it."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from stoker_protocol import wire
+from stoker_protocol.limits import MAX_BATCH_BYTES, MAX_BATCH_SIZE
+from stoker_protocol.messages import Done, Lost, Notice, Ready, Report, Returned, Task
+from stoker_worker.server import Server
+from stoker_worker.service.jobs import Jobs, ids
+from stoker_worker.service.outflow import Outflow
+from stoker_worker.service.outlet import Budget, Outlet
+
+_MAX_TASKS = 1 << 16
+
+
+class Peer(Protocol):
+    """The feed's session."""
+
+    budget: Budget
+    outflow: Outflow | None  # None on ipc://
+
+    def send(self, message: wire.FromWorker, fds: Sequence[int] = ()) -> None: ...
+
+
+class Feed:
+    """Takes over `ring`, the trainer's own, which it has only on ipc://."""
+
+    preloads = False
+
+    def __init__(
+        self, peer: Peer, server: Server, jobs: Jobs, executors: int, opened: wire.Open, ring: int | None
+    ) -> None:
+        self.id = next(ids)
+        self.owed: set[int] = set()  # tasks
+        self._peer = peer
+        self._server = server
+        self._jobs = jobs
+        self._opened = opened
+        self._ring = ring
+        self._outlet = peer.outflow and Outlet(
+            opened.feed, peer.budget, peer.outflow, self._submit, self._tell
+        )
+        self._job = jobs.join(opened.manifest, opened.max_age, self)
+        fd = self._outlet.view.fd if self._outlet else -1 if ring is None else ring
+        server.open_feed(self.id, self._job.id, fd, executors, opened.sample_timeout, self._report, id(peer))
+
+    def shipped(self, fd: int, env: dict[str, str]) -> None:
+        self._jobs.shipped(self._job, fd, env)
+
+    def run(self, run: wire.Run, take_upload: Callable[[int], int]) -> None:
+        task = run.task
+        _check(task)
+        if (
+            task.id in self.owed
+            or len(self.owed) >= _MAX_TASKS
+            or not (self._outlet or self._ring is not None)
+        ):
+            raise ValueError("a task that was sent twice, without credit, or without a ring")
+        self.owed.add(task.id)
+        if self._outlet:
+            self._outlet.run(run, {offset: take_upload(upload) for offset, upload in run.uploads})
+        else:
+            self._submit(task)
+
+    def cancel(self) -> None:
+        if self._outlet:
+            self._outlet.cancel()
+        self._server.cancel(self.id)
+
+    def forget(self, before: int) -> None:
+        if self._outlet:
+            self._outlet.forget(before)
+
+    def close(self) -> None:
+        self._server.close_feed(self.id)
+        self._jobs.leave(self._job, self)
+        if self._outlet:
+            self._outlet.close()
+        if self._ring is not None:
+            os.close(self._ring)
+
+    # As a user of its job.
+
+    def send_job(self) -> None:
+        self._peer.send(wire.Want(self._opened.feed))
+
+    def notice(self, notice: Notice) -> None:
+        self._tell(notice)
+
+    def retired(self) -> None:
+        pass
+
+    def _submit(self, task: Task) -> None:
+        task.feed = self.id
+        self._server.submit(task)
+
+    def _report(self, report: Report, fds: list[int]) -> None:
+        if self._outlet and isinstance(report, Done | Lost | Returned):
+            self._outlet.ended(report, report.task, fds)
+            return
+        if isinstance(report, Ready):
+            theirs = self._opened.manifest.libraries
+            others = [
+                f"{n} {v}, not {theirs[n]}" for n, v in report.libraries.items() if theirs.get(n, v) != v
+            ]
+            if others:
+                self._tell(
+                    Notice(logging.WARNING, f"its libraries differ from the trainer's: {'; '.join(others)}")
+                )
+        self._tell(report, fds)
+
+    def _tell(self, report: Report | wire.Sending, fds: Sequence[int] = ()) -> None:
+        if isinstance(report, wire.Sending):
+            self.owed.discard(report.done.task)
+            self._peer.send(report)
+            return
+        if isinstance(report, Done | Lost | Returned):
+            self.owed.discard(report.task)
+        self._peer.send(wire.About(self._opened.feed, report), fds)
+
+
+def _check(task: Task) -> None:
+    """Before any memory is reserved for it."""
+    layout = task.layout
+    sizes = [task.spare.size if task.spare else 0, *(layout.widths if layout else ())]
+    if not 0 <= task.first < task.stop <= task.order.rows <= MAX_BATCH_SIZE or min(sizes) < 0:
+        raise ValueError("a task with impossible rows")
+    if layout and (layout.row_bytes != sum(layout.widths) or layout.size(task.order.rows) > MAX_BATCH_BYTES):
+        raise ValueError("a task with an impossible layout")
+    if sizes[0] > 2 * MAX_BATCH_BYTES or not 0 <= (task.seconds or 0) < 1e9:
+        raise ValueError("a task of an impossible size")

@@ -1,0 +1,46 @@
+"""Where shipped code lies. A worker that was killed leaves its folder, and the next one to start removes it."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+_PREFIX = "stoker-worker-"
+_JUST_MADE_SECONDS = 10
+
+
+class Folders:
+    def __init__(self) -> None:
+        for stale in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+            with contextlib.suppress(OSError):
+                found = stale.lstat()
+                if found.st_uid == os.geteuid() and time.time() - found.st_mtime > _JUST_MADE_SECONDS:
+                    os.close(_lock(stale))
+                    shutil.rmtree(stale)
+        self._root = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        self._held = _lock(self._root)
+
+    def make(self, job: int) -> Path:
+        folder = self._root / str(job)
+        folder.mkdir()
+        return folder
+
+    def remove(self, job: int) -> None:
+        shutil.rmtree(self._root / str(job), ignore_errors=True)
+
+    def close(self) -> None:
+        shutil.rmtree(self._root, ignore_errors=True)
+        os.close(self._held)
+
+
+def _lock(folder: Path) -> int:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd

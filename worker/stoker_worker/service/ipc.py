@@ -1,0 +1,92 @@
+"""The listener for trainers on this machine."""
+
+import contextlib
+import errno
+import os
+import secrets
+import socket
+import stat
+
+from stoker_protocol import auth, wire
+from stoker_protocol.addresses import Place
+from stoker_protocol.loop import Link, Loop
+from stoker_worker.service.events import log_refusal
+from stoker_worker.service.session import Host, Session
+
+_GREETING_SECONDS = 10.0
+
+
+class IpcListener:
+    def __init__(self, loop: Loop, host: Host, place: Place, tokens: tuple[str, ...]) -> None:
+        self.place = place
+        self._loop = loop
+        self._host = host
+        self._tokens = tokens
+        _remove_if_stale(place.host)
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        self._socket.bind(place.host)
+        os.chmod(place.host, 0o666 if tokens else 0o600)
+        self._socket.listen(128)
+        loop.watch(self._socket.fileno(), self._accept)
+
+    def close(self) -> None:
+        self._loop.forget(self._socket.fileno())
+        self._socket.close()
+        with contextlib.suppress(OSError):
+            os.unlink(self.place.host)
+
+    def _accept(self, events: int) -> None:
+        with contextlib.suppress(OSError):
+            peer, _ = self._socket.accept()
+            _Caller(self._loop, self._host, self._tokens, peer)
+
+
+class _Caller:
+    def __init__(self, loop: Loop, host: Host, tokens: tuple[str, ...], peer: socket.socket) -> None:
+        self._loop = loop
+        self._host = host
+        self._tokens = tokens
+        self._same_user = auth.is_same_user(peer)
+        self._nonce = secrets.token_bytes(32)
+        self._session: Session | None = None
+        self._link: Link[wire.ToWorker] = Link(loop, peer.detach(), wire.ToWorker, self._receive, self._gone)
+        self._link.trust(False)
+        self._link.send(wire.Challenge(self._nonce))
+        loop.later(_GREETING_SECONDS, lambda: None if self._session else self._link.close())
+
+    def _receive(self, message: wire.ToWorker, fds: list[int]) -> None:
+        if self._session:
+            self._session.receive(message, fds)
+            return
+        if not isinstance(message, wire.Hello) or not self._nonce:
+            self._link.close()
+            return
+        nonce, self._nonce = self._nonce, b""  # one try
+        if self._tokens and message.proofs:
+            admitted = auth.proven(self._tokens, b"trainer", nonce, message.proofs[:2])
+        else:
+            admitted = self._same_user
+        if not admitted:
+            log_refusal("a wrong token, or another user without one")
+            self._link.send(wire.Refusal("did not accept the token: give both sides the same one", "auth"))
+            return
+        answer = self._host.answer(message)
+        if isinstance(answer, wire.Welcome):
+            answer.proofs = auth.proofs(self._tokens, b"worker", message.nonce)
+            self._link.trust(True)
+            self._session = Session(self._host, message.name, self._link.send, self._link.close, None)
+        self._link.send(answer)
+
+    def _gone(self) -> None:
+        if self._session:
+            self._session.close("it hung up")
+
+
+def _remove_if_stale(path: str) -> None:
+    """A killed worker leaves its socket's name. Any other file, and a live socket, stay."""
+    with (
+        contextlib.suppress(FileNotFoundError),
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe,
+    ):
+        if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
+            os.unlink(path)

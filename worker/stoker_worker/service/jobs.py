@@ -1,0 +1,243 @@
+"""The jobs that a worker keeps warm: who uses them, who sends them, and when they go."""
+
+import itertools
+import logging
+import os
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from stoker_protocol import auth
+from stoker_protocol.arguments import show
+from stoker_protocol.loop import Loop
+from stoker_protocol.messages import Broken, Fault, Launch, Manifest, Notice, Ready, Report
+from stoker_protocol.wire import JobStatus
+from stoker_worker import environment
+from stoker_worker.pool import Pool
+from stoker_worker.server import Server
+from stoker_worker.service.events import log
+from stoker_worker.service.folders import Folders
+from stoker_worker.service.output import Output
+
+_UNWANTED_SET_UP_SECONDS = 60.0
+ids = itertools.count()  # of the server's jobs and feeds
+
+
+class User(Protocol):
+    """A trainer's feed, or a preload."""
+
+    preloads: bool
+
+    def send_job(self) -> None:
+        """Ends in a call of `Jobs.shipped`, or of `leave`."""
+
+    def notice(self, notice: Notice) -> None: ...
+
+    def retired(self) -> None:
+        """Its job has been evicted, replaced or has failed, and takes no new users."""
+
+
+@dataclass(eq=False)
+class WarmJob:
+    id: int
+    manifest: Manifest
+    pool: Pool
+    born: float = field(default_factory=time.monotonic)
+    used: float = field(default_factory=time.monotonic)
+    users: list[User] = field(default_factory=list)
+    sender: User | None = None
+    output: Output | None = None  # None until it has been shipped
+    payload_bytes: int = 0
+
+    @property
+    def ready(self) -> bool:
+        return isinstance(self.pool.verdict, Ready)
+
+    @property
+    def preloaded(self) -> bool:
+        return any(user.preloads for user in self.users)
+
+    def memory(self) -> int:
+        return self.pool.memory() + self.payload_bytes
+
+
+class Jobs:
+    def __init__(
+        self, loop: Loop, server: Server, *, executors: int, memory: int, idle_seconds: float
+    ) -> None:
+        self._loop = loop
+        self._server = server
+        self._executors = executors
+        self._memory = memory
+        self._idle_seconds = idle_seconds
+        self._folders = Folders()
+        self._current: dict[str, WarmJob] = {}  # by digest
+        self._all: list[WarmJob] = []  # and the retired ones that are still in use
+        self._aliases: dict[str, Manifest] = {}
+        self._history: deque[Manifest] = deque(maxlen=64)
+        self._tidy()
+
+    def alias(self, other: Manifest, manifest: Manifest) -> None:
+        self._aliases[other.digest()] = manifest
+
+    def join(self, manifest: Manifest, max_age: float | None, user: User) -> WarmJob:
+        manifest = self._aliases.get(manifest.digest(), manifest)
+        job = self._current.get(manifest.digest())
+        # Ranks that refresh together share the set-up that the first of them started.
+        if job and not (max_age is not None and job.ready and time.monotonic() - job.born > max_age):
+            state = "warm" if job.ready else "warming"
+            text = f"its job is {state}, and {time.monotonic() - job.born:.1f} s old; refresh() rebuilds it"
+        else:
+            text = f"its job is cold: {'refresh() asked for that' if job else self._difference(manifest)}"
+            job, old = self._start(manifest), job
+            if old:
+                self._retire(old, "refreshed")
+        user.notice(Notice(logging.INFO, text))
+        job.users.append(user)
+        self._ask(job)
+        return job
+
+    def leave(self, job: WarmJob, user: User) -> None:
+        job.users.remove(user)
+        job.used = time.monotonic()
+        if job.sender is user:
+            job.sender = None
+            self._ask(job)
+        if not job.users and (job.output is None or self._current.get(job.manifest.digest()) is not job):
+            self._retire(job, "unwanted")
+
+    def shipped(self, job: WarmJob, fd: int, env: dict[str, str]) -> None:
+        """`fd` stays the caller's."""
+        if job.output is not None or job not in self._all:
+            return
+        job.output = Output(self._loop, lambda line: self._printed(job, line))
+        job.payload_bytes = os.fstat(fd).st_size
+        own = {name: value for name, value in os.environ.items() if name not in auth.VARIABLES}
+        launch = Launch(
+            path=[*environment.import_path(), os.getcwdb()],
+            cwd=os.getcwdb(),
+            env=environment.encoded(own | environment.for_job(env)),
+            code_folder=os.fsencode(self._folders.make(job.id)),
+        )
+        log("job_started", job=job.manifest.name, digest=job.manifest.digest(), bytes=job.payload_bytes)
+        job.pool.launch(launch, fd, job.output.writer)
+
+    def evict(self, manifest: Manifest) -> bool:
+        job = self._current.get(self._aliases.get(manifest.digest(), manifest).digest())
+        if job:
+            self._retire(job, "asked for")
+        return job is not None
+
+    def statuses(self) -> list[JobStatus]:
+        now = time.monotonic()
+        return [
+            JobStatus(
+                name=job.manifest.name,
+                digest=digest,
+                ready=job.ready,
+                age=now - job.born,
+                loaders=sum(not user.preloads for user in job.users),
+                memory=job.memory(),
+                preloaded=job.preloaded,
+            )
+            for digest, job in self._current.items()
+        ]
+
+    def close(self) -> None:
+        self._current.clear()
+        while self._all:
+            self._end(self._all[-1])
+        self._folders.close()
+
+    def _start(self, manifest: Manifest) -> WarmJob:
+        job_id = next(ids)
+        job = self._current[manifest.digest()] = WarmJob(
+            job_id, manifest, self._server.open_job(job_id, None)
+        )
+        self._all.append(job)
+        self._history.append(manifest)
+        # A feed of the table's own, which runs nothing: it sizes the pool, and hears how set-up ends.
+        self._server.open_feed(next(ids), job_id, -1, self._executors, None, lambda r, _: self._heard(job, r))
+        return job
+
+    def _ask(self, job: WarmJob) -> None:
+        if job.output is None and job.sender is None and job.users:
+            sender = job.sender = job.users[0]
+            self._loop.soon(lambda: sender.send_job() if job.sender is sender else None)
+
+    def _heard(self, job: WarmJob, report: Report) -> None:
+        name, digest = job.manifest.name, job.manifest.digest()
+        if job.output:
+            job.output.read()
+        if isinstance(report, Ready):
+            log("job_ready", job=name, digest=digest, seconds=round(time.monotonic() - job.born, 3))
+        elif isinstance(report, Broken):
+            fault = report.fault
+            log(
+                "job_failed",
+                "error",
+                job=name,
+                digest=digest,
+                reason=fault.summary,
+                traceback=fault.traceback,
+            )
+            self._loop.soon(lambda: self._retire(job, "failed"))
+
+    def _printed(self, job: WarmJob, line: str) -> None:
+        log("job_output", job=job.manifest.name, text=line)
+        for user in job.users:
+            user.notice(Notice(logging.WARNING, line))
+
+    def _retire(self, job: WarmJob, reason: str) -> None:
+        digest = job.manifest.digest()
+        if self._current.get(digest) is job:
+            del self._current[digest]
+        if job in self._all and not job.users:
+            if job.output and not isinstance(job.pool.verdict, Broken):
+                log("job_evicted", job=job.manifest.name, digest=digest, reason=reason)
+            self._end(job)
+        for user in list(job.users):
+            self._loop.soon(user.retired)
+
+    def _end(self, job: WarmJob) -> None:
+        self._all.remove(job)
+        self._server.close_job(job.id)
+        if job.output:
+            job.output.close()
+        self._folders.remove(job.id)
+
+    def _tidy(self) -> None:
+        # Set-up can eat memory fast.
+        self._loop.later(0.1 if any(not job.ready for job in self._all) else 0.25, self._tidy)
+        now = time.monotonic()
+        sizes = {job: job.memory() for job in self._all if not isinstance(job.pool.verdict, Broken)}
+        largest = max(sizes, key=sizes.__getitem__, default=None)
+        # Warm jobs do not make way for one that could not fit anyway.
+        for job in (
+            sorted(sizes, key=lambda job: job.used) if largest and sizes[largest] <= self._memory else ()
+        ):
+            patience = self._idle_seconds if job.ready else min(self._idle_seconds, _UNWANTED_SET_UP_SECONDS)
+            short = sum(sizes.values()) > self._memory
+            if not job.users and (short or now - job.used > patience):
+                self._retire(job, "memory" if short else "idle")
+                del sizes[job]
+        if sum(sizes.values()) > self._memory:
+            job = max(sizes, key=sizes.__getitem__)
+            job.pool.fail(
+                Fault(
+                    f"was ended because it holds {sizes[job] >> 20:,} MiB of memory, and the worker has "
+                    f"{self._memory >> 20:,} MiB for all its jobs. Raise its --memory, or load less"
+                )
+            )
+
+    def _difference(self, new: Manifest) -> str:
+        if any(old.digest() == new.digest() for old in self._history):
+            return "the same job was here before, and has been evicted or has failed"
+        old = next((old for old in reversed(self._history) if old.name == new.name), None)
+        if old is None:
+            return f"the worker has had no job named {show(new.name)}"
+        files = sorted(name for name in old.code | new.code if old.code.get(name) != new.code.get(name))
+        parts = sorted(name for name in old.parts | new.parts if old.parts.get(name) != new.parts.get(name))
+        code = [f"code ({', '.join(files[:5])}{', ...' * (len(files) > 5)})"] if files else []
+        return f"it differs from the last job of that name in its {' and '.join(code + parts)}"

@@ -1,0 +1,152 @@
+"""A worker's life: listen, serve, drain."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stoker_protocol import auth, machine, wire
+from stoker_protocol.addresses import Place
+from stoker_protocol.errors import AuthError, ClusterError
+from stoker_protocol.loop import Loop
+from stoker_worker.server import Server
+from stoker_worker.service.events import log
+from stoker_worker.service.health import Health
+from stoker_worker.service.ipc import IpcListener
+from stoker_worker.service.jobs import Jobs
+from stoker_worker.service.preload import Preload
+from stoker_worker.service.session import Host
+from stoker_worker.service.tcp import TcpListener
+
+
+@dataclass(frozen=True)
+class Config:
+    listen: list[Place]
+    executors: int
+    data_port: int
+    metrics_port: int | None
+    preload: list[str]
+    memory: int
+    idle_seconds: float
+    drain_seconds: float
+
+
+class Service:
+    """Raises ClusterError if it cannot listen. `closing` undoes all that it has opened."""
+
+    def __init__(self, config: Config, closing: contextlib.ExitStack) -> None:
+        tokens = auth.tokens()
+        if not tokens and any(place.port is not None for place in config.listen):
+            raise AuthError(f"a worker does not listen on TCP without a token. {auth.HOW_TO}")
+        self._config = config
+        loop = self._loop = Loop()
+        self._stop_at: float | None = None
+        self._announced = False
+        self._watch_signals()
+        server = Server(loop, config.memory // 4)
+        jobs = Jobs(
+            loop, server, executors=config.executors, memory=config.memory, idle_seconds=config.idle_seconds
+        )
+        closing.callback(self._serve_until, lambda: server.empty)
+        closing.callback(jobs.close)
+        self._host = Host(socket.gethostname(), server, jobs, config.executors, config.memory)
+        self._health: Health | None = None
+        self._listen(tokens, closing)
+        self._preloads = [Preload(loop, jobs, target) for target in config.preload]
+        for preload in self._preloads:
+            closing.callback(preload.close)
+        self._tick()
+
+    def serve(self) -> None:
+        sessions = self._host.sessions
+
+        def drained() -> bool:
+            stop_at = self._stop_at
+            return stop_at is not None and (
+                time.monotonic() >= stop_at or all(each.idle for each in sessions)
+            )
+
+        self._serve_until(drained)
+        while sessions:
+            sessions[-1].close("the worker is stopping")
+
+    def _serve_until(self, done: Callable[[], bool]) -> None:
+        """A fault in serving one trainer must not cost the others their warm jobs."""
+        while True:
+            try:
+                self._loop.run(done)
+                return
+            except Exception:
+                log("internal_error", "error", traceback=traceback.format_exc())
+
+    def _listen(self, tokens: tuple[str, ...], closing: contextlib.ExitStack) -> None:
+        config = self._config
+        listeners: list[IpcListener | TcpListener] = []
+        try:
+            for place in config.listen:
+                where = f"{place}" + (
+                    f" and port {config.data_port}" if config.data_port and place.port else ""
+                )
+                if place.port is None:
+                    listeners.append(IpcListener(self._loop, self._host, place, tokens))
+                else:
+                    listeners.append(TcpListener(self._loop, self._host, place, config.data_port, tokens))
+                closing.callback(listeners[-1].close)
+            if config.metrics_port is not None:
+                where = f"the metrics port {config.metrics_port}"
+                hosts = [each.place.host for each in listeners if isinstance(each, TcpListener)]
+                self._health = Health(hosts[0] if hosts else "127.0.0.1", config.metrics_port)
+        except OSError as error:
+            raise ClusterError(f"cannot listen on {where}: {error.strerror or error}") from None
+        for listener in listeners:
+            log(
+                "listening",
+                address=str(listener.place),
+                data_port=getattr(listener, "data_port", None),
+                metrics_port=self._health and self._health.server_address[1],
+                executors=config.executors,
+                version=wire.RELEASE,
+            )
+
+    def _tick(self) -> None:
+        self._loop.later(wire.PING_SECONDS, self._tick)
+        for session in list(self._host.sessions):
+            session.ping()
+        warm = all([preload.warm for preload in self._preloads])  # noqa: C419 (each notes what it sees)
+        if self._health:
+            self._health.beat = time.monotonic()
+            self._health.not_ready = "draining" if self._host.draining else None if warm else "preloading"
+        if warm and not self._announced:
+            self._announced = True
+            log("ready")
+
+    def _watch_signals(self) -> None:
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: None)
+        self._loop.watch(reader, lambda _: self._drain(os.read(reader, 1)[0]))
+
+    def _drain(self, number: int) -> None:
+        if self._host.draining:
+            self._stop_at = 0.0
+            return
+        self._host.draining = True
+        self._stop_at = time.monotonic() + self._config.drain_seconds
+        if self._health:
+            self._health.not_ready = "draining"
+        log("draining", signal=signal.Signals(number).name)
+        for session in self._host.sessions:
+            session.drain()
+
+
+def serve(config: Config) -> None:
+    """Until a signal has drained the worker."""
+    machine.allow_all_descriptors()
+    with contextlib.ExitStack() as closing:
+        Service(config, closing).serve()
+    log("stopped")

@@ -1,0 +1,89 @@
+"""A job that the worker sets up by itself, and keeps."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stoker_protocol import auth, channel
+from stoker_protocol.loop import Loop
+from stoker_protocol.messages import Broken, Notice
+from stoker_protocol.parcel import Parcel
+from stoker_worker import environment
+from stoker_worker.service.events import log
+from stoker_worker.service.jobs import Jobs, WarmJob
+
+_RETRY_SECONDS = 30.0
+
+
+class Preload:
+    preloads = True
+
+    def __init__(self, loop: Loop, jobs: Jobs, target: str) -> None:
+        self._loop = loop
+        self._jobs = jobs
+        self._target = target
+        self._job: WarmJob | None = None
+        self._was_warm = False
+        ours, theirs = channel.pair()
+        self._parcel = Parcel(loop, ours)
+        self._parcel.listeners.append(self._offered)
+        script = Path(__file__).with_name("preload_script.py")
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", script, str(theirs), target, *environment.import_path(), os.getcwdb()],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,  # the template imports the module again, and its output is logged
+            stderr=subprocess.DEVNULL,
+            pass_fds=[theirs],
+            env={name: value for name, value in os.environ.items() if name not in auth.VARIABLES},
+        )
+        os.close(theirs)
+
+    @property
+    def warm(self) -> bool:
+        """It stays true while a trainer's refresh() rebuilds the job, or all workers would leave at once."""
+        self._was_warm = self._job is not None and (self._was_warm or self._job.ready)
+        return self._was_warm
+
+    def close(self) -> None:
+        self._parcel.close()
+        self._reap()
+
+    def send_job(self) -> None:
+        if self._job and self._parcel.payload is not None:
+            self._jobs.shipped(self._job, self._parcel.payload, {})
+
+    def notice(self, notice: Notice) -> None:
+        pass
+
+    def retired(self) -> None:
+        job, self._job = self._job, None
+        if job is not None:
+            self._jobs.leave(job, self)
+            if isinstance(job.pool.verdict, Broken):
+                self._loop.later(1.0 if self._was_warm else _RETRY_SECONDS, self._join)
+                self._was_warm = False
+            else:
+                self._join()
+
+    def _offered(self) -> None:
+        parcel = self._parcel
+        if fault := parcel.fault:
+            log("job_failed", "error", job=self._target, reason=fault.summary, traceback=fault.traceback)
+        elif parcel.manifest and parcel.payload is not None:
+            # A trainer that does not have the module names the job without its code.
+            self._jobs.alias(replace(parcel.manifest, code={}), parcel.manifest)
+            self._join()
+        else:
+            return
+        self._reap()
+
+    def _join(self) -> None:
+        if self._parcel.manifest and self._parcel.payload is not None:
+            self._job = self._jobs.join(self._parcel.manifest, None, self)
+
+    def _reap(self) -> None:
+        self._process.kill()
+        self._process.wait()

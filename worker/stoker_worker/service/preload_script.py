@@ -1,0 +1,31 @@
+"""Offers a preloaded job as a trainer would, so that its identity is the same: `CHANNEL module:name PATH...`."""
+
+import sys
+
+
+def main(channel_fd: int, target: str) -> None:
+    from stoker_protocol.channel import Channel
+    from stoker_protocol.faults import fault_of
+    from stoker_protocol.messages import Broken, Pack
+    from stoker_protocol.offering import offer
+    from stoker_protocol.sources import Factory, Job
+    from stoker_worker import lifetime, setup
+
+    def run() -> None:
+        server: Channel[Pack] = Channel(channel_fd, Pack)
+        lifetime.tie_to_server(server)
+        try:
+            found = setup.target_of(Factory(target))
+        except BaseException as error:
+            server.send(Broken(fault_of(error, "could not be imported:")))
+            return
+        offer(
+            server, Job(found if isinstance(found, Factory) else Factory(target), "stack", None, {}), None, ()
+        )
+
+    lifetime.run_and_exit(run)
+
+
+if __name__ == "__main__":
+    (channel, name), sys.path[:], sys.argv[1:] = sys.argv[1:3], sys.argv[3:], []
+    main(int(channel), name)

@@ -1,0 +1,171 @@
+"""One trainer that has got in, whatever the transport."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from stoker_protocol import wire
+from stoker_protocol.messages import Returned
+from stoker_worker.server import Server
+from stoker_worker.service.events import log, log_refusal
+from stoker_worker.service.feeds import Feed
+from stoker_worker.service.jobs import Jobs
+from stoker_worker.service.outflow import Outflow
+from stoker_worker.service.outlet import Budget
+
+SILENCE_SECONDS = 60.0
+_MAX_FEEDS = 1024
+
+
+@dataclass
+class Host:
+    """What all sessions of a worker share."""
+
+    name: str
+    server: Server
+    jobs: Jobs
+    executors: int
+    memory: int
+    sessions: list["Session"] = field(default_factory=list)
+    draining: bool = False
+
+    def answer(self, hello: wire.Hello) -> wire.Welcome | wire.Refusal:
+        python = platform.python_version()
+        common = set(hello.versions) & set(wire.VERSIONS)
+        if not common:
+            reason = f"runs Stoker {wire.RELEASE}, which speaks another protocol: install one release on both sides"
+        elif wire.python_minor(hello.python) != wire.python_minor(python):
+            reason = (
+                f"runs Python {python}, and the trainer {hello.python[:20]}. Shipped code needs the same minor "
+                f"version: run the worker on Python {wire.python_minor(hello.python[:20])}"
+            )
+        elif self.draining:
+            return wire.Refusal("is draining", "later")
+        else:
+            return wire.Welcome(max(common), wire.RELEASE, python, self.name, self.executors)
+        log_refusal(f"the worker {reason}")
+        return wire.Refusal(reason, "mismatch")
+
+
+class Session:
+    """`hang_up` ends the transport's side of it."""
+
+    def __init__(
+        self,
+        host: Host,
+        trainer: str,
+        send: Callable[[wire.FromWorker, Sequence[int]], None],
+        hang_up: Callable[[], None],
+        outflow: Outflow | None,
+    ) -> None:
+        self.budget = Budget()
+        self.outflow = outflow
+        self._host = host
+        self._trainer = trainer[:200]
+        self._send = send
+        self._hang_up = hang_up
+        self._feeds: dict[int, Feed] = {}
+        self._uploads: dict[int, tuple[int, int]] = {}  # a descriptor, and the bytes still to come
+        self._stored = 0
+        self._heard = time.monotonic()
+        host.sessions.append(self)
+        log("trainer_connected", trainer=self._trainer)
+
+    @property
+    def idle(self) -> bool:
+        return not any(feed.owed for feed in self._feeds.values()) and (
+            not self.outflow or self.outflow.empty
+        )
+
+    def send(self, message: wire.FromWorker, fds: Sequence[int] = ()) -> None:
+        self._send(message, fds)
+
+    def receive(self, message: wire.ToWorker, fds: list[int]) -> None:
+        """Whatever goes wrong here costs this session, and nobody else."""
+        self._heard = time.monotonic()
+        try:
+            if self in self._host.sessions:
+                self._handle(message, fds)
+        except Exception as error:
+            self.close(f"it sent {type(message).__name__}, which failed: {error!r}")
+        while fds:
+            os.close(fds.pop())
+
+    def ping(self) -> None:
+        if time.monotonic() - self._heard > SILENCE_SECONDS:
+            self.close(f"it has been silent for {SILENCE_SECONDS:.0f} s")
+            return
+        found = {
+            name: self._host.server.oldest_running(feed.id) for name, feed in self._feeds.items() if feed.owed
+        }
+        self.send(
+            wire.Ping(tuple((name, each[0].id, each[1], each[2]) for name, each in found.items() if each))
+        )
+
+    def drain(self) -> None:
+        self.send(wire.Draining())
+        for feed in self._feeds.values():
+            feed.cancel()
+
+    def close(self, reason: str) -> None:
+        if self in self._host.sessions:
+            self._host.sessions.remove(self)
+            log("trainer_left", trainer=self._trainer, reason=reason)
+            while self._feeds:
+                self._feeds.popitem()[1].close()
+            while self._uploads:
+                os.close(self._uploads.popitem()[1][0])
+            self._hang_up()
+
+    def _handle(self, message: wire.ToWorker, fds: list[int]) -> None:
+        host = self._host
+        match message:
+            case wire.Run(task=task) if host.draining:
+                for _, upload in message.uploads:
+                    os.close(self._take_upload(upload))
+                self.send(wire.About(task.feed, Returned(task.id)))
+            case wire.Run():
+                self._feeds[message.task.feed].run(message, self._take_upload)
+            case wire.Got() if self.outflow:
+                self.outflow.acknowledged(message.total)
+            case wire.Open() if message.feed not in self._feeds and len(self._feeds) < _MAX_FEEDS:
+                ring = fds.pop() if fds else None
+                self._feeds[message.feed] = Feed(self, host.server, host.jobs, host.executors, message, ring)
+            case wire.Upload() if message.id not in self._uploads and len(self._uploads) < _MAX_FEEDS:
+                if message.size > host.memory:
+                    raise ValueError(f"{message.size} bytes are more than the worker's memory")
+                self._uploads[message.id] = os.memfd_create("stoker-upload"), message.size
+            case wire.Chunk():
+                self._store(message)
+            case wire.Ship():
+                fds += [] if message.upload is None else [self._take_upload(message.upload)]
+                if message.feed in self._feeds:
+                    self._feeds[message.feed].shipped(fds[0], message.env)
+            case wire.Cancel():
+                self._feeds[message.feed].cancel()
+            case wire.Forget():
+                self._feeds[message.feed].forget(message.before)
+            case wire.Close():
+                self._feeds.pop(message.feed).close()
+            case wire.Inquire():
+                evicted = message.evict is not None and host.jobs.evict(message.evict)
+                self.send(wire.Status(message.id, host.jobs.statuses(), evicted))
+            case wire.Ping():
+                pass
+            case _:
+                raise ValueError("it is out of place")
+
+    def _store(self, chunk: wire.Chunk) -> None:
+        fd, left = self._uploads[chunk.upload]
+        if len(chunk.data) > left:
+            raise ValueError("an upload is longer than announced")
+        self._uploads[chunk.upload] = fd, left - os.write(fd, chunk.data)
+        self._stored += len(chunk.data)
+        self.send(wire.Stored(self._stored))
+
+    def _take_upload(self, upload: int) -> int:
+        if self._uploads[upload][1]:
+            raise ValueError("an upload is shorter than announced")
+        return self._uploads.pop(upload)[0]

@@ -1,0 +1,182 @@
+"""The listener for trainers on other machines: a CURVE control socket, and a data socket behind tickets."""
+
+import hmac
+import secrets
+import socket
+from collections.abc import Sequence
+
+import zmq
+from zmq.utils import z85
+
+from stoker_protocol import sockets, wire
+from stoker_protocol.addresses import Place
+from stoker_protocol.channel import decode, encode
+from stoker_protocol.loop import Loop
+from stoker_protocol.sockets import MORE, NOBLOCK, Reader
+from stoker_worker.service.events import log_refusal
+from stoker_worker.service.outflow import Outflow
+from stoker_worker.service.session import Host, Session
+
+_ZAP_ENFORCE_DOMAIN = 93
+
+
+class TcpListener:
+    def __init__(self, loop: Loop, host: Host, place: Place, data_port: int, tokens: tuple[str, ...]) -> None:
+        self._loop = loop
+        self._host = host
+        self._context = sockets.new_context()
+        self._allowed = [z85.decode(sockets.curve_keys(token, b"trainer")[0]) for token in tokens]
+        self._callers: dict[bytes, _Caller] = {}  # by their control connection
+        self._by_name: dict[bytes, _Caller] = {}  # by the user name of their ticket
+        zap = self._context.socket(zmq.REP)
+        zap.bind("inproc://zeromq.zap.01")
+        self._zap = Reader(loop, zap, self._vet)
+        self.control = Reader(loop, self._guarded(b"control", sockets.CONTROL_FRAME), self._read_control)
+        self.control.monitor(
+            zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, lambda _: log_refusal("a handshake with another key")
+        )
+        self.data = Reader(loop, self._guarded(b"data", 0), self._read_data)
+
+        # A listener has one CURVE key. During a rotation there is one for each token, on the same port: the
+        # kernel picks one for each connection, and trainers try until they get theirs.
+        self.control.socket.curve_server = True
+        if len(tokens) > 1:
+            with _listening(place) as probe:  # for SO_REUSEPORT would also share the port with another worker
+                place = Place(place.host, probe.getsockname()[1])
+        for token in tokens:
+            self.control.socket.curve_secretkey = sockets.curve_keys(token, b"worker")[1]
+            self.place = _bind(self.control.socket, place, shared=len(tokens) > 1)
+        self.data.socket.plain_server = True
+        self.data_port = _bind(self.data.socket, Place(place.host, data_port), shared=False).port or 0
+
+    def close(self) -> None:
+        self.control.close(linger=500)
+        self.data.close()
+        self._zap.close()
+        self._context.term()
+
+    def _guarded(self, domain: bytes, largest_frame: int) -> sockets.Socket:
+        router = sockets.new_socket(self._context, zmq.ROUTER, largest_frame)
+        router.router_mandatory = True
+        router.zap_domain = domain
+        router.setsockopt(_ZAP_ENFORCE_DOMAIN, 1)  # without a handler, refuse
+        return router
+
+    def _vet(self) -> None:
+        """Answers ZeroMQ's question whether to let a connection in."""
+        version, request, domain, _, _, mechanism, *credentials = self._zap.socket.recv_multipart(NOBLOCK)
+        name = b""
+        if (domain, mechanism) == (b"control", b"CURVE"):
+            allowed = any(hmac.compare_digest(key, credentials[0]) for key in self._allowed)
+        elif (domain, mechanism) == (b"data", b"PLAIN") and (caller := self._by_name.get(credentials[0])):
+            allowed, name = caller.redeem(credentials[1]), credentials[0]
+        else:
+            allowed = False
+        if not allowed:
+            log_refusal(f"a stranger on the {domain.decode()} port")
+        self._zap.socket.send_multipart([version, request, b"200" if allowed else b"400", b"", name, b""])
+
+    def _read_control(self) -> None:
+        route, *frames = self.control.socket.recv_multipart(NOBLOCK)
+        caller = self._callers.get(route)
+        try:
+            messages: list[wire.ToWorker] = decode(wire.ToWorker, b"".join(frames))
+        except ValueError as error:
+            log_refusal(str(error))
+            if caller:
+                caller.session.close(f"it sent {error}")
+            return
+        if caller:
+            for message in messages:
+                caller.session.receive(message, [])
+        elif messages and isinstance(messages[0], wire.Hello):
+            self._greet(route, messages[0])
+        else:
+            self.send_packet(route, [wire.Refusal("has dropped this trainer's session", "later")])
+
+    def _greet(self, route: bytes, hello: wire.Hello) -> None:
+        answer = self._host.answer(hello)
+        if isinstance(answer, wire.Welcome):
+            caller = self._callers[route] = _Caller(self._loop, self, self._host, route, hello)
+            self._by_name[caller.name] = caller
+            answer.data_port, answer.key = self.data_port, caller.key
+            answer.ticket = caller.name + b":" + caller.password
+        self.send_packet(route, [answer])
+
+    def _read_data(self) -> None:
+        route, first, *_ = self.data.socket.recv_multipart(NOBLOCK, copy=False)
+        caller = self._by_name.get(str(first.get("User-Id")).encode())
+        if caller and caller.data_route is None:
+            caller.data_route = route.bytes
+            caller.send(wire.Linked(), ())
+
+    def send_packet(self, route: bytes, messages: Sequence[wire.FromWorker]) -> bool:
+        """False if the peer is gone."""
+        try:
+            self.control.socket.send_multipart([route, *sockets.frames_of(encode(messages))], NOBLOCK)
+        except zmq.ZMQError:
+            return False
+        self.control.check()
+        return True
+
+    def drop(self, caller: "_Caller") -> None:
+        del self._callers[caller.route], self._by_name[caller.name]
+
+
+class _Caller:
+    def __init__(
+        self, loop: Loop, listener: TcpListener, host: Host, route: bytes, hello: wire.Hello
+    ) -> None:
+        self.route = route
+        self.data_route: bytes | None = None
+        self.name = secrets.token_hex(8).encode()
+        self.password = secrets.token_hex(24).encode()
+        self.key = secrets.token_bytes(32) if hello.encrypt else b""
+        self._loop = loop
+        self._listener = listener
+        self._messages: list[wire.FromWorker] = []
+        outflow = Outflow(self._send_frame, self.key)
+        self.session = Session(host, hello.name, self.send, lambda: listener.drop(self), outflow)
+
+    def redeem(self, password: bytes) -> bool:
+        if not self.password or not hmac.compare_digest(self.password, password):
+            return False
+        self.password = b""
+        return True
+
+    def send(self, message: wire.FromWorker, fds: Sequence[int]) -> None:
+        self._messages.append(message)
+        self._loop.soon(self._flush)
+
+    def _flush(self) -> None:
+        messages, self._messages = self._messages, []
+        if not self._listener.send_packet(self.route, messages):
+            self.session.close("it hung up")
+
+    def _send_frame(self, frame: bytes | memoryview) -> None:
+        data = self._listener.data
+        try:
+            data.socket.send(self.data_route or b"?", MORE)
+            data.socket.send(frame, NOBLOCK, copy=False)
+        except zmq.ZMQError:
+            self._loop.soon(self._lost_data)
+        data.check()
+
+    def _lost_data(self) -> None:
+        self.session.close("its data connection broke")
+
+
+def _listening(place: Place, *, shared: bool = False) -> socket.socket:
+    host = "0.0.0.0" if place.host == "*" else place.host
+    family, *_, address = min(socket.getaddrinfo(host, place.port, type=socket.SOCK_STREAM))
+    both = address[0] == "::" and socket.has_dualstack_ipv6()
+    return socket.create_server(address, family=family, backlog=1024, reuse_port=shared, dualstack_ipv6=both)
+
+
+def _bind(router: sockets.Socket, place: Place, *, shared: bool) -> Place:
+    listener = _listening(place, shared=shared)
+    listener.setblocking(False)
+    bound = Place(*listener.getsockname()[:2])
+    router.use_fd = listener.detach()
+    router.bind(str(bound))
+    return bound
