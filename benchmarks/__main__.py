@@ -4,6 +4,8 @@ The exit status is 1 if a row could not be measured because a trial failed. A mi
 """
 
 import argparse
+import compileall
+import importlib.util
 import json
 import sys
 import time
@@ -40,6 +42,13 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def compile_stoker() -> None:
+    """Cache the bytecode, as pip does for an installed wheel, so that the first trial does not pay for it."""
+    for package in "stoker", "stoker_protocol", "stoker_worker":
+        if (spec := importlib.util.find_spec(package)) and spec.origin:
+            compileall.compile_dir(Path(spec.origin).parent, quiet=2)
+
+
 def measure_row(name: str, runner: Runner) -> report.Row:
     print(f"{name}:", file=sys.stderr)
     try:
@@ -53,6 +62,7 @@ def measure_row(name: str, runner: Runner) -> report.Row:
 
 def main() -> int:
     args = parse_arguments()
+    compile_stoker()
     runner = Runner(args.repeats, args.quick)
     setting = machine.describe() | {"repeats": args.repeats, "quick": args.quick}
     started = time.perf_counter()

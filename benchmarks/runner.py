@@ -16,6 +16,8 @@ Values = dict[str, float]
 Trial = Callable[..., Values]
 
 TIMEOUT_SECONDS = 300
+# With these, trials would compile Stoker at each start, or send the local rows to the user's cluster.
+WITHHELD = ("PYTHONDONTWRITEBYTECODE", "STOKER_ADDRESS", "STOKER_TOKEN", "STOKER_TOKEN_FILE")
 
 
 class TrialError(Exception):
@@ -37,7 +39,13 @@ class Runner:
         self.trials: list[dict[str, Any]] = []
 
     def compare(
-        self, trial: Trial, contestants: Sequence[str], *, once: Collection[str] = (), **arguments: Any
+        self,
+        trial: Trial,
+        contestants: Sequence[str],
+        *,
+        once: Collection[str] = (),
+        wrapper: Sequence[str] = (),
+        **arguments: Any,
     ) -> dict[str, Values]:
         """The medians of `trial(contestant, **arguments)` for each contestant.
 
@@ -49,7 +57,7 @@ class Runner:
             first = repeat % len(contestants)
             for name in [*contestants[first:], *contestants[:first]]:
                 if len(self._results(trial, name, arguments)) < (1 if name in once else repeat + 1):
-                    self.run(trial, name, **arguments)
+                    self.run(trial, name, wrapper=wrapper, **arguments)
         return {name: medians(self._results(trial, name, arguments)) for name in contestants}
 
     def run(self, trial: Trial, contestant: str, *, wrapper: Sequence[str] = (), **arguments: Any) -> Values:
@@ -81,9 +89,10 @@ def medians(results: list[Values]) -> Values:
 
 def execute(command: list[str], log: Path) -> str | None:
     """Run `command` and say what went wrong, if anything did. Its process group does not outlive it."""
+    env = {name: value for name, value in os.environ.items() if name not in WITHHELD}
     with log.open("wb") as output:
         process = subprocess.Popen(
-            command, cwd=Path(__file__).parent.parent, stdout=output, stderr=output, process_group=0
+            command, cwd=Path(__file__).parent.parent, env=env, stdout=output, stderr=output, process_group=0
         )
     try:
         status = process.wait(TIMEOUT_SECONDS)

@@ -1,12 +1,13 @@
 """The datasets, the same for every contestant.
 
-Spawned workers import this module, so it imports neither torch nor pandas.
+Spawned and remote workers import this module, so it imports neither torch nor pandas.
 """
 
 import io
 import os
 import time
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,32 @@ class Slow(Cycle):
         return os.getpid(), started, time.monotonic()
 
 
+class Sleepy(Tiny):
+    """Tiny samples that each take `seconds`, and no CPU."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self.seconds = seconds
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        time.sleep(self.seconds)
+        return super().__getitem__(index)
+
+
+class Noisy(Cycle):
+    """Touches the file MARK in the working directory, sleeps, and draws 64 kB from numpy.random."""
+
+    MARK = "sample-begun"
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__([seconds])
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        Path(self.MARK).touch()
+        time.sleep(self.items[0])
+        return np.random.random(8000), index
+
+
 class Strings(Cycle):
     """Distinct paths that take 84 bytes each in a pickle."""
 
@@ -100,6 +127,23 @@ class Strings(Cycle):
 
     def __getitem__(self, index: int) -> tuple[int, int]:
         return len(self.items[index]), index
+
+
+class Costly(Strings):
+    """Strings whose set-up also sleeps.
+
+    In the working directory, each set-up adds a byte to the file BEGUN, and then the time to FINISHED.
+    """
+
+    BEGUN, FINISHED = "set-ups-begun", "set-ups-finished"
+
+    def __init__(self, count: int, seconds: float) -> None:
+        with open(self.BEGUN, "ab") as begun:
+            begun.write(b".")
+        super().__init__(count)
+        time.sleep(seconds)
+        with open(self.FINISHED, "a") as finished:
+            finished.write(f"{time.monotonic()}\n")
 
 
 class Frame(Cycle):

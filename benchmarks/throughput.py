@@ -8,7 +8,7 @@ import itertools
 import mmap
 import multiprocessing
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -36,27 +36,32 @@ def trial(contestant: str, workload: str, seconds: float) -> Values:
     make_source, batch_size, _ = WORKLOADS[workload]
     source = make_source()
     with prepare(contestant)(source, batch_size) as loader:
-        batches = iter(loader)
-        touching = 0.0
+        return steady(loader, source, batch_size, seconds)
 
-        def step() -> None:
-            nonlocal touching
-            batch = next(batches)
-            started = time.thread_time()
-            touch(batch)
-            touching += time.thread_time() - started
 
-        batch_bytes = touch(next(batches))
-        warm_steps, _ = repeat_for(seconds * WARM_UP, step)
-        touching, cpu_before = 0.0, time.process_time()
-        steps, elapsed = repeat_for(seconds, step)
-        cpu = time.process_time() - cpu_before  # of all threads
-        verify(next(batches), source, (1 + warm_steps + steps) * batch_size, batch_size)
+def steady(loader: Iterable[Any], source: Any, batch_size: int, seconds: float) -> Values:
+    """The rates of a loader that has not been iterated yet, and what each batch costs the trainer."""
+    batches = iter(loader)
+    touching = 0.0
+
+    def step() -> None:
+        nonlocal touching
+        batch = next(batches)
+        started = time.thread_time()
+        touch(batch)
+        touching += time.thread_time() - started
+
+    batch_bytes = touch(next(batches))
+    warm_steps, _ = repeat_for(seconds * WARM_UP, step)
+    touching, cpu_before = 0.0, time.process_time()
+    steps, elapsed = repeat_for(seconds, step)
+    cpu = time.process_time() - cpu_before  # of all threads
+    verify(next(batches), source, (1 + warm_steps + steps) * batch_size, batch_size)
     costs = {"loader_ms": (cpu - touching) / steps * 1e3, "touch_ms": touching / steps * 1e3}
     return rates(steps / elapsed, batch_size, batch_bytes) | costs
 
 
-def repeat_for(seconds: float, step: Callable[[], None]) -> tuple[int, float]:
+def repeat_for(seconds: float, step: Callable[[], object]) -> tuple[int, float]:
     """Steps made and the time they took. Workers may deliver in bursts of one each, so rounds are whole."""
     steps, started = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - started) < seconds:

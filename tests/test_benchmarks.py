@@ -6,16 +6,21 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import stoker
+
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 
-from benchmarks import sources, trainer  # noqa: E402
+from benchmarks import network, sources, trainer  # noqa: E402
+from benchmarks.pool import Pool  # noqa: E402
 from benchmarks.report import Figure, Target  # noqa: E402
-from benchmarks.runner import Runner  # noqa: E402
+from benchmarks.rows import failure, wire  # noqa: E402
+from benchmarks.runner import Runner, execute  # noqa: E402
 
 
 def python(*arguments: object, status: int = 0, **env: str) -> subprocess.CompletedProcess[str]:
@@ -41,6 +46,12 @@ def test_a_quick_run_reports_all_three_contestants(tmp_path):
     assert "smoke run" in output
 
 
+@pytest.mark.parametrize("contestant", ["Stoker", "ceiling"])
+def test_rates_on_the_wire_count_the_samples_bytes_alone(contestant):
+    values = Runner(repeats=1, quick=True).run(wire.trial, contestant, seconds=0.01)
+    assert values["GB/s"] * 1e9 / values["samples/s"] == pytest.approx(3 * 224 * 224 + 8)
+
+
 def test_a_trial_that_crashes_fails_the_run(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('this torch is broken')")
     result = python("-m", "benchmarks", "idle", "--quick", status=1, PYTHONPATH=str(tmp_path))
@@ -49,8 +60,9 @@ def test_a_trial_that_crashes_fails_the_run(tmp_path):
 
 
 def test_a_row_that_cannot_run_here_says_so(tmp_path):
-    output = python("-m", "benchmarks", "limits", PATH=str(tmp_path)).stdout
+    output = python("-m", "benchmarks", "limits", "link", PATH=str(tmp_path)).stdout
     assert "limits skipped: a private /dev/shm needs the unshare command" in output
+    assert "link skipped: a shaped link needs these commands: unshare, nsenter, ip, tc" in output
     assert "0 of 0 targets met" in output
 
 
@@ -84,6 +96,43 @@ def test_contestants_take_turns_and_give_medians(monkeypatch):
     results = Runner(repeats=3, quick=False).compare(trainer.touch, ["a", "b", "slow"], once=["slow"])
     assert order == ["a", "b", "slow", "b", "a", "a", "b"]
     assert results == {"a": {"figure": 2}, "b": {"figure": 30}, "slow": {"figure": 7}}
+
+
+def test_trials_cache_bytecode_and_keep_off_the_users_cluster(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.setenv("STOKER_ADDRESS", f"ipc://{tmp_path}/socket")
+    script = "import os, sys; print(sys.dont_write_bytecode, os.getenv('STOKER_ADDRESS'))"
+    assert execute([sys.executable, "-c", script], tmp_path / "log") is None
+    assert (tmp_path / "log").read_text() == "False None\n"
+
+
+def test_a_worker_that_cannot_start_is_not_waited_for():
+    with Pool() as pool, pytest.raises(RuntimeError, match="status 1 before it listened"):
+        pool.start(1, wrapper=["false"]).address()
+
+
+def test_a_network_in_use_is_not_shaped(monkeypatch):
+    monkeypatch.setattr(network.psutil, "net_if_stats", lambda: {"eth0": SimpleNamespace(isup=True)})
+    monkeypatch.setenv("PATH", "")  # so that this test changes no network, even when it fails
+    with pytest.raises(RuntimeError, match="needs a new one"), network.shaped_link():
+        pass
+
+
+def test_other_random_draws_than_an_inline_runs_are_refused(tmp_path, monkeypatch):
+    def digests(seed: int) -> list[str]:
+        with stoker.Loader(sources.Noisy(0), failure.BATCH_SIZE, seed=seed, workers=0, steps=2) as loader:
+            return [failure.digest(batch) for batch in loader]
+
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(AssertionError, match="frozen, the batches differ"):
+        failure.compare_with_inline({"killed": digests(0), "frozen": digests(1)})
+
+
+def test_each_set_up_is_counted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        sources.Costly(1, 0)
+    assert (tmp_path / sources.Costly.BEGUN).stat().st_size == 2
 
 
 def test_a_wrong_batch_is_refused():

@@ -1,8 +1,26 @@
 """One module a row. Each has `measure(runner)`, which returns figures, and its method in its docstring."""
 
-from benchmarks.rows import cpu, frame, idle, jpeg, limits, memory, ready, skew, spread, startup, tiny
+from benchmarks.rows import (
+    cold,
+    cpu,
+    failure,
+    frame,
+    idle,
+    jpeg,
+    limits,
+    link,
+    memory,
+    ready,
+    scale,
+    skew,
+    spread,
+    startup,
+    tiny,
+    warm,
+    wire,
+)
 
-ROWS = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (ready, tiny, jpeg, skew, spread, frame, startup, cpu, idle, memory, limits)
-}
+EMBEDDED = ready, tiny, jpeg, skew, spread, frame, startup, cpu, idle, memory, limits
+CLUSTER = warm, cold, wire, link, scale, failure
+
+ROWS = {module.__name__.rpartition(".")[2]: module for module in (*EMBEDDED, *CLUSTER)}
