@@ -52,6 +52,7 @@ def test_a_faulty_sample_is_named_at_its_turn_and_the_rest_is_delivered(load, fa
 
 
 @pytest.mark.parametrize("fault", ["raises", "calls sys.exit", "segfaults", "hangs"])
+@pytest.mark.everywhere
 def test_the_error_shows_where_the_users_code_was(load, fault):
     with pytest.raises(stoker.SampleError, match="read_sample") as caught:
         list(faulty_loader(load, fault))
@@ -65,6 +66,7 @@ def test_on_error_does_not_hide_crashes_or_timeouts(load, fault):
     assert caught.value.index == 9
 
 
+@pytest.mark.everywhere
 def test_the_original_exception_is_the_cause(load, workers):
     with pytest.raises(stoker.SampleError, match="holiday photos") as caught:
         list(load(Indexed(8, failing_at(5)), 2, workers=workers, name="holiday photos"))
@@ -116,6 +118,7 @@ def test_the_index_is_the_samples_key(load, workers, source, options, index):
     assert caught.value.index == index
 
 
+@pytest.mark.everywhere
 def test_after_an_error_the_state_points_at_the_failed_batch(load):
     loader = load(Indexed(8, failing_at(5)), 2)
     with pytest.raises(stoker.SampleError):
@@ -132,6 +135,7 @@ def test_an_error_in_a_prefetched_batch_that_is_never_taken_is_never_raised(load
 
 
 @pytest.mark.parametrize("crashes", [2, 3])
+@pytest.mark.everywhere
 def test_a_sample_is_given_up_at_its_third_crash(load, journal, crashes):
     def sample(index):
         if index == 21 and journal.count("crash") < crashes:
@@ -139,7 +143,7 @@ def test_a_sample_is_given_up_at_its_third_crash(load, journal, crashes):
             die()
         return index
 
-    loader = load(Indexed(64, sample), 64)
+    loader = load(Indexed(64, sample), 64, prefetch=1)  # or the next epoch would take a share of the crashes
     if crashes == 3:
         with pytest.raises(stoker.SampleError) as caught:
             list(loader)

@@ -4,9 +4,15 @@ Such a class (from `__main__`, a notebook cell or a function's body) goes by a t
 Pickling it by value would deliver a look-alike that fails `isinstance`, or overwrite the original's methods.
 """
 
+import pickle
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
+
+import cloudpickle
+
+_MAX_COPY = 256 << 10
+_copies: "weakref.WeakKeyDictionary[type, bytes | None]" = weakref.WeakKeyDictionary()
 
 # In a template or executor, the trainer's classes. None in the trainer, where every class is its own.
 _tokens: dict[int, int] | None = None
@@ -36,7 +42,7 @@ def token_of(cls: type) -> int | None:
     return _tokens.get(id(cls))
 
 
-def find(token: int, module: str, qualname: str) -> type:
+def find(token: int, module: str, qualname: str, copy: bytes | None = None) -> type:
     """A warm job's tokens may come from an earlier trainer. Then the newest class of that name is meant."""
     name = qualname.rpartition(".")[2]  # by value, a class loses the rest
     cls = _classes.get(token)
@@ -44,10 +50,29 @@ def find(token: int, module: str, qualname: str) -> type:
         alike = [cls for cls in _all_classes() if cls.__qualname__.rpartition(".")[2] == name]
         exact = [cls for cls in alike if id(cls) == token]
         alike = exact or [cls for cls in alike if cls.__module__ == module]
+        if _tokens is not None and copy and not (alike and _is_shipped(alike[-1])):
+            exact = alike = [pickle.loads(copy)]
+            _tokens[id(exact[0])] = token
         if not alike:
-            raise LookupError(f"the class {module}.{qualname} does not exist in the trainer")
+            raise LookupError(f"the class {module}.{qualname} cannot be found")
         cls = _classes[token] = exact[0] if exact else _named(module, qualname) or alike[-1]
     return cls
+
+
+def by_value(cls: type) -> bytes | None:
+    """None if that fails, or would drag data along."""
+    if cls not in _copies:
+        try:
+            copy: bytes = cloudpickle.dumps(cls)
+        except Exception:
+            copy = b""
+        _copies[cls] = copy if 0 < len(copy) < _MAX_COPY else None
+    return _copies[cls]
+
+
+def _is_shipped(cls: type) -> bool:
+    """Whether it came with the job, as the one class of its name."""
+    return cls.__module__ == "__main__" and id(cls) in (_tokens or ())
 
 
 def _named(module: str, qualname: str) -> type | None:

@@ -24,6 +24,13 @@ _CLOSED = frozenset(
     {"logging", "threading", "multiprocessing", "concurrent", "asyncio", "typing", "numpy", "pandas"}
     | {"_pytest", "unittest", "IPython", "ipykernel", "zmq", "tqdm", "random", "socket", "weakref"}
 )
+# Whose classes and functions keep no generator of their own, and would use up the walk.
+_LIBRARIES = _CLOSED.union(
+    sys.stdlib_module_names,
+    {"stoker", "stoker_protocol", "stoker_worker", "pytest", "hypothesis", "psutil", "PIL", "cv2", "h5py"},
+    {"torch", "torchvision", "torchaudio", "jax", "tensorflow", "scipy", "sklearn", "skimage", "pyarrow"},
+    {"datasets", "transformers", "tokenizers", "pydantic", "boto3", "botocore", "fsspec", "requests"},
+)
 
 
 def walk(roots: dict[str, Any], *, into_large: bool = False) -> Iterator[tuple[str, Any]]:
@@ -66,7 +73,7 @@ def _children(value: Any, into_large: bool) -> Iterator[tuple[str, Any]]:
     elif cls is property:
         yield ".fget", value.fget
     elif issubclass(cls, type):
-        if is_users(value.__module__):
+        if _may_hold_generators(value.__module__):
             yield from ((f".{name}", item) for name, item in sorted(vars(value).items()))
             yield from ((f".{base.__name__}", base) for base in value.__bases__)
     elif cls is not types.ModuleType and str(cls.__module__).partition(".")[0] not in _CLOSED:
@@ -95,13 +102,18 @@ def _function_children(function: types.FunctionType) -> Iterator[tuple[str, Any]
             yield f".{name}", cell.cell_contents
     yield from ((f".defaults[{number}]", item) for number, item in enumerate(function.__defaults__ or ()))
     yield from ((f".{name}", item) for name, item in sorted((function.__kwdefaults__ or {}).items()))
-    if is_users(function.__module__):
+    if _may_hold_generators(function.__module__):
         for name in global_names(function):
             held = function.__globals__[name]
             yield f".{name}", held
-            if type(held) is types.ModuleType and is_users(held.__name__):
+            if type(held) is types.ModuleType and _may_hold_generators(held.__name__):
                 used = sorted(all_names(function) & vars(held).keys())
                 yield from ((f".{name}.{attribute}", vars(held)[attribute]) for attribute in used)
+
+
+def _may_hold_generators(module: object) -> bool:
+    """The user's package counts whether or not it is installed, or installing it would change batches."""
+    return not isinstance(module, str) or module == "__main__" or module.partition(".")[0] not in _LIBRARIES
 
 
 def is_users(module: object) -> bool:

@@ -74,6 +74,7 @@ class SourceInfo(Record):
     length: int | None = None
     streams: int = 0
     whole: bool = False  # one call makes a whole batch
+    exclusive: bool = False  # an iterable object, which may hold its position: one reader to an executor
 
 
 class Fault(Record):

@@ -54,10 +54,11 @@ def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, for_workers: bool) -> None:
         super().__init__(file, protocol=5, buffer_callback=_is_in_band)
         self.arrays: list[tuple[Array | Pending, int, Any]] = []
         self.end = ALIGNMENT
+        self._for_workers = for_workers
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
@@ -70,7 +71,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is np.ndarray and not value.nbytes:
             return np.empty, (value.shape, value.dtype)
         if isinstance(value, type) and (token := classes.token_of(value)):
-            return classes.find, (token, value.__module__, value.__qualname__)
+            copy = classes.by_value(value) if self._for_workers else None
+            return classes.find, (token, value.__module__, value.__qualname__, copy)
         if is_tensor(value) and not value.requires_grad and (array := as_array(value)) is not None:
             return as_tensor, (array,)
         return super().reducer_override(value)
@@ -79,9 +81,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class Packed:
     """A value whose size is known, and whose arrays have not been copied yet."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, *, for_workers: bool = False) -> None:
+        """A value for workers takes along the classes that they may lack."""
         file = io.BytesIO()
-        pickler = _Pickler(file)
+        pickler = _Pickler(file, for_workers)
         pickler.dump(value)
         self._arrays = pickler.arrays
         self._start = pickler.end
@@ -104,8 +107,8 @@ class Packed:
         return memory
 
 
-def pack(value: Any) -> bytes:
-    return bytes(Packed(value).to_bytes())
+def pack(value: Any, *, for_workers: bool = False) -> bytes:
+    return bytes(Packed(value, for_workers=for_workers).to_bytes())
 
 
 def unpack(memory: bytes | bytearray | memoryview | Array) -> Any:

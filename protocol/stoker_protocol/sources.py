@@ -161,6 +161,20 @@ def restores_state(thing: Any) -> bool:
     )
 
 
+def wrapped_by(source: Any) -> list[Any]:
+    """The datasets inside torch's Subset or ConcatDataset, which pass on nothing but keys."""
+    if type(source).__module__ != "torch.utils.data.dataset":
+        return []
+    return [source.dataset] if type(source).__name__ == "Subset" else list(getattr(source, "datasets", ()))
+
+
+def _takes_whole_batches(source: Any) -> bool:
+    """A Subset has `__getitems__` whether or not its dataset does."""
+    return callable(getattr(source, "__getitems__", None)) and all(
+        map(_takes_whole_batches, wrapped_by(source))
+    )
+
+
 def describe(source: Any, *, measure: bool = True) -> SourceInfo:
     """Tells the kind of anything but a Factory. With `measure`, it calls an indexed source's `__len__`."""
     name = name_of(source)
@@ -180,10 +194,10 @@ def describe(source: Any, *, measure: bool = True) -> SourceInfo:
     # torch's IterableDataset inherits a __getitem__ that only raises.
     streaming = any(base.__name__ == "IterableDataset" for base in cls.__mro__)
     if hasattr(cls, "__getitem__") and not streaming and (sized or not hasattr(cls, "__iter__")):
-        whole = callable(getattr(source, "__getitems__", None))
-        return SourceInfo(Kind.INDEXED, name, len(source) if sized and measure else None, whole=whole)
+        length = len(source) if sized and measure else None
+        return SourceInfo(Kind.INDEXED, name, length, whole=_takes_whole_batches(source))
     if isinstance(source, Iterable) or is_generator_function(source):
-        return SourceInfo(Kind.STREAMS, name, streams=1)
+        return SourceInfo(Kind.STREAMS, name, streams=1, exclusive=isinstance(source, Iterable))
     raise TypeError(
         f"source must have __len__ and __getitem__, or be iterable or a generator function, and "
         f"{arguments.show(source)} is neither. Wrap a plain function in stoker.Callback, Map or Factory"

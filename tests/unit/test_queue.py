@@ -118,3 +118,16 @@ def test_every_task_runs_once_within_the_limits(limits, seed):
             held.setdefault(executor, []).append(each)
         assert len(held) <= max(limits)
     assert sorted(finished) == expected
+
+
+def test_an_owner_gains_nothing_by_opening_more_feeds():
+    queue, spent, running = Queue(), Counter(), []
+    queue.add_executor(0, "job")
+    for feed, owner in enumerate("aaab"):
+        queue.add_feed(feed, "job", 1, owner)
+        for number in range(600):
+            queue.submit(task(feed, number))
+    for _ in range(600):
+        running += queue.assign(0)
+        spent[queue.finish(running.pop()[0], 0.01).feed] += 1
+    assert [round(spent[feed], -1) for feed in range(4)] == [100, 100, 100, 300]

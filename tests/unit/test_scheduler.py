@@ -155,3 +155,21 @@ def test_a_slow_batch_that_idles_the_executors_asks_for_a_wider_window():
     assert world.scheduler.forecast.widen()
     world.advance()
     assert len(world.tasks) > 1
+
+
+@quick
+@given(tunings, st.integers(1, 60), st.sets(st.integers(0, 60), max_size=4), st.integers())
+def test_a_slot_that_may_still_be_written_is_never_used_again(tuning, length, misfits, seed):
+    chance, zombies, batches = random.Random(seed), set(), []
+    world = indexed(length, world={"misfits": misfits}, **tuning)
+    while not batches or batches[-1][0].after.lap == 0:
+        if world.tasks and chance.random() < 0.03:
+            task = world.tasks.pop(chance.randrange(len(world.tasks)))
+            zombies |= {slot.offset for slot in (task.spare, None if task.parts else task.slot) if slot}
+            world.scheduler.abandoned(task.id, unsafe=True, parts_lost=False)
+            world.advance()
+        elif taken := world.step(chance):
+            assert not zombies & {slot.offset for slot in taken[0].slots()}
+            batches.append(taken)
+    expected = chunks(list(range(length)), tuning["batch_size"], tuning["drop_last"])
+    assert [samples for _, samples in batches if samples] == expected

@@ -102,7 +102,7 @@ class Inline:
         try:
             with self._as_worker(Seeder({})):
                 prepared = setup.prepare(self._job, unpickled=False)
-                setup.initialise_executor(self._job)
+                setup.initialise_executor(prepared.job)
         except (Exception, SystemExit) as error:
             self._error = error
             self._outbox.append(Broken(fault_of(error, "could not be set up:")))

@@ -112,11 +112,8 @@ class Loader:
         reader = self._reader
         with reader.lock:
             reader.check()
-            for sampler in (reader.options.sampler, reader.options.batch_sampler):
-                for owner in (sampler, getattr(sampler, "sampler", None)):
-                    if callable(getattr(owner, "set_epoch", None)):
-                        owner.set_epoch(epoch)  # type: ignore[union-attr]
-                        break
+            if (sampler := reader.options.sampler_with_epochs()) is not None:
+                sampler.set_epoch(epoch)
             self._moved = not reader.progress.used
             reader.progress.set_epoch(epoch)
             self._aim_ahead()

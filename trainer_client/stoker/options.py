@@ -85,6 +85,11 @@ class Options:
             sample_timeout=self.sample_timeout,
         )
 
+    def sampler_with_epochs(self) -> Any:
+        """The sampler that has `set_epoch`, if any: perhaps the one inside a batch sampler."""
+        found = (self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None))
+        return next((each for each in found if callable(getattr(each, "set_epoch", None))), None)
+
     def job(self) -> sources.Job:
         return sources.job_of(self.source, self.collate, self.worker_init, self.env)
 

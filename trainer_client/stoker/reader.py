@@ -38,6 +38,7 @@ class Reader:
         self.tally = Tally()
         self._owner = os.getpid()
         self._behind_error: Place | None = None  # where next() goes on after a SampleError
+        self._redraw = False  # keys that were drawn before a state was loaded do not count
         self._stuck: SampleError | None = None
         self._unchecked: state.Origin | None = None  # of a state that was loaded before set-up had ended
         self._connect(None)
@@ -78,8 +79,8 @@ class Reader:
         place = self.progress.place
         # The user may have changed a sampler's order, unless this epoch goes on in the middle of it.
         goes_on = used and place.cursor is before.cursor and place.cursor.position > 0
-        anew = (self.options.sampled and not goes_on) or self._stuck is not None
-        self._behind_error = self._stuck = None
+        anew = (self.options.sampled and not goes_on) or self._stuck is not None or self._redraw
+        self._behind_error, self._stuck, self._redraw = None, None, False
         self.aim(place, anew=anew)
 
     def next(self) -> Any:
@@ -123,16 +124,20 @@ class Reader:
         raise TypeError(f"loader {name} has no len(), since its source has none and steps is not set")
 
     def state_dict(self) -> dict[str, Any]:
-        return state.save(self.progress.to_save(), self._unchecked or self._outline.origin(self.feed.info))
+        origin = self._unchecked or self._outline.origin(self.feed.info)
+        epoch = getattr(self.options.sampler_with_epochs(), "epoch", None)
+        return state.save(self.progress.to_save(), origin, epoch if type(epoch) is int else None)
 
     def load_state_dict(self, saved: Any) -> None:
-        place, origin = state.load(saved)
+        place, origin, sampler_epoch = state.load(saved)
         state.check(origin, self._outline.origin(self.feed.info))
         self._unchecked = None if self._outline.certain or self.feed.info else origin
         if self.options.steps is not None and place.step >= self.options.steps:
             place = place._replace(over=True)
+        if sampler_epoch is not None and (sampler := self.options.sampler_with_epochs()) is not None:
+            sampler.set_epoch(sampler_epoch)
         self.progress.restore(place)
-        self._behind_error = None
+        self._behind_error, self._redraw = None, self.feed.supplier is not None
 
     def stats(self) -> dict[str, Any]:
         feed, tally = self.feed, self.tally

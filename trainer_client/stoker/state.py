@@ -60,9 +60,11 @@ class _State(Struct):
     turn: Count
     streams: list[_Stream]
     tails: list[_Tail]
+    digest: Count
+    sampler_epoch: int | None
 
 
-def save(place: Place, origin: Origin) -> dict[str, Any]:
+def save(place: Place, origin: Origin, sampler_epoch: int | None) -> dict[str, Any]:
     cursor = place.cursor
     streams = [
         _Stream(index, mark.position, list(mark.reads), mark.digest, mark.saved, mark.ended)
@@ -70,14 +72,13 @@ def save(place: Place, origin: Origin) -> dict[str, Any]:
     ]
     tails = [_Tail(tail.stream, tail.rows, tail.used) for tail in cursor.tails]
     epoch, step, over, _, errors = place
-    state = _State(
-        VERSION, origin, epoch, step, over, cursor.lap, cursor.position, errors, cursor.turn, streams, tails
-    )
+    where = cursor.lap, cursor.position, errors, cursor.turn, streams, tails, cursor.digest
+    state = _State(VERSION, origin, epoch, step, over, *where, sampler_epoch)
     # Through JSON, so that the dict equals the one that comes back from a file.
     return json.loads(json.dumps(msgspec.to_builtins(state)))  # type: ignore[no-any-return]
 
 
-def load(saved: Any) -> tuple[Place, Origin]:
+def load(saved: Any) -> tuple[Place, Origin, int | None]:
     if not isinstance(saved, Mapping) or "version" not in saved:
         raise StateError(f"state must be what state_dict() returned, not {show(saved)}")
     if saved["version"] != VERSION:
@@ -98,8 +99,8 @@ def load(saved: Any) -> tuple[Place, Origin]:
         or (state.origin.order == "source" and length is not None and state.position > length)
     ):
         raise StateError("the state is damaged: its position lies outside its source")
-    cursor = Cursor(state.lap, state.position, state.turn, marks, tails)
-    return Place(state.epoch, state.step, state.over, cursor, state.errors), state.origin
+    cursor = Cursor(state.lap, state.position, state.turn, marks, tails, state.digest)
+    return Place(state.epoch, state.step, state.over, cursor, state.errors), state.origin, state.sampler_epoch
 
 
 def check(saved: Origin, own: Origin) -> None:

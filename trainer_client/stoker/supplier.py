@@ -1,8 +1,11 @@
 """Draws keys from a sampler or a Map in the trainer, and cuts them into this rank's batches."""
 
+import copy
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
+from dataclasses import is_dataclass
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +14,15 @@ from stoker.options import Options
 from stoker.receiver import steps
 from stoker.receiver.messages import Cursor, Settings, Supply
 from stoker_protocol.arguments import show
-from stoker_protocol.errors import SampleError, SourceError
+from stoker_protocol.errors import SampleError, SourceError, StateError, StokerError
 from stoker_protocol.keys import REPLACEMENTS
 from stoker_protocol.limits import MAX_BATCH_SIZE
 from stoker_protocol.orders import Keys
 from stoker_protocol.packing import pack
+from stoker_protocol.randomness import derive
 from stoker_protocol.sources import is_iterable, is_one_shot
+
+_DIGESTED = 64  # enough of a lap's first keys to tell another order
 
 
 class Step(NamedTuple):
@@ -45,7 +51,7 @@ class Supplier:
         self.one_shot = is_one_shot(keys)
         # Whether the next lap's keys are known for sure while this one is running.
         self._settled = not options.sampled and type(keys) in (list, tuple, range, np.ndarray)
-        self._opened = False
+        self._opened = self._drawing = False
         self._repeats = options.steps is not None
         self._cursor: Cursor | None = None  # of the next step to draw; None if that has to wait for a seek
         self._iterator: Iterator[Any] | None = None
@@ -80,21 +86,24 @@ class Supplier:
             untaken = [key for step in list(self._steps)[self._taken :] for key in step.drawn]
             self._drawn_ahead = deque(untaken + list(self._drawn_ahead) if self.one_shot else ())
             self._steps.clear()
-            self._cursor, self._iterator = cursor, None
+            self._cursor, self._iterator, self._drawing = cursor, None, False
         self._sent = self._taken = 0
 
     def next(self) -> Supply | None:
         if self._sent == len(self._steps):
             if self._cursor is None:
                 return None
-            cursor, self._cursor = self._cursor, None  # so that an interrupted draw starts over
+            cursor = self._cursor
+            if self._drawing:
+                self._recover()
+            self._drawing = True
             step = self._draw(cursor)
-            self._steps.append(step)
-            after = step.supply.after
-            if after.lap == cursor.lap:
-                self._cursor = after
-            elif step.error is None and (self._settled or self._repeats):
-                self._cursor, self._iterator = after, None
+            following: Cursor | None = step.supply.after
+            if step.supply.after.lap != cursor.lap:
+                self._iterator = None
+                following = following if step.error is None and (self._settled or self._repeats) else None
+            self._steps += [step]
+            self._cursor, self._drawing = following, False
         self._sent += 1
         return self._steps[self._sent - 1].supply
 
@@ -106,11 +115,23 @@ class Supplier:
         self._taken = 1
         return self._steps[0].error
 
+    def _recover(self) -> None:
+        """Ctrl-C struck in the last draw, which may have dropped keys, or ended a generator."""
+        self._drawn_ahead.clear()
+        if self._settled:
+            self._iterator = None
+        else:
+            self._iterator = iter(())
+            self._error = StokerError(
+                "this epoch cannot go on, since its sampler or keys were interrupted as they were drawn: call "
+                "iter() for the next epoch, or load_state_dict(state_dict()) first to draw these keys again"
+            )
+
     def _draw(self, cursor: Cursor) -> Step:
         settings, lap = self._settings, cursor.lap
         wanted = settings.world * self.size
         if self._iterator is None:
-            self._open(cursor.position)
+            self._open(cursor)
         # Looking one step further tells whether this is the lap's last batch.
         self._look_ahead(2 * wanted if settings.drop_last else wanted + 1)
         ahead, end = self._drawn_ahead, Supply(None, Cursor(lap + 1))
@@ -128,23 +149,33 @@ class Supplier:
             keys = self._order(lap, cursor.position + share.offset, own)
         except Exception as error:
             return Step(cursor, end, drawn, error)
-        after = end.after if last else Cursor(lap, cursor.position + wanted)
+        digest = _digest(cursor.digest, cursor.position, drawn)
+        after = end.after if last else Cursor(lap, cursor.position + wanted, digest=digest)
         return Step(
             cursor, Supply(keys, after, share.repeated * len(own[0] if self._batched else own)), drawn
         )
 
-    def _open(self, position: int) -> None:
+    def _open(self, cursor: Cursor) -> None:
         self._error, self._iterator, self._earliest = None, iter(()), []
         try:
             keys = iter(self._keys if is_iterable(self._keys) else self._keys())
-            self._iterator = map(_listed, keys) if self._batched else keys
+            self._iterator = (
+                map(_listed, keys) if self._batched else keys if self._settled else map(_own, keys)
+            )
             if self._settings.recipe.on_error == "replace":
                 self._look_ahead(REPLACEMENTS)
-                first = itertools.chain(*self._drawn_ahead) if self._batched else self._drawn_ahead
-                self._earliest = list(itertools.islice(first, REPLACEMENTS))
+                flat = itertools.chain(*self._drawn_ahead) if self._batched else self._drawn_ahead
+                self._earliest = list(itertools.islice(flat, REPLACEMENTS))
             self._iterator = itertools.chain(list(self._drawn_ahead), self._iterator)
             self._drawn_ahead.clear()
-            deque(itertools.islice(self._iterator, position), maxlen=0)
+            first = list(itertools.islice(self._iterator, min(cursor.position, _DIGESTED)))
+            if cursor.digest and _digest(0, 0, first) != cursor.digest:
+                raise StateError(
+                    "the sampler or keys do not repeat the order in which the state was saved, so samples would "
+                    "be lost. Seed them as before, or use shuffle=True and shard, which resume anywhere; to give "
+                    "up the rest of this epoch, call set_epoch(loader.epoch + 1)"
+                )
+            deque(itertools.islice(self._iterator, cursor.position - len(first)), maxlen=0)
         except Exception as error:
             self._error = error
         if self.one_shot:
@@ -170,10 +201,31 @@ class Supplier:
         # Each batch of a batch sampler gets positions that no other has, whatever its size.
         start = position * MAX_BATCH_SIZE if self._batched else position
         try:
-            return Keys(lap, start, len(keys), pack((keys, self._earliest)))
+            return Keys(lap, start, len(keys), pack((keys, self._earliest), for_workers=True))
         except Exception as error:
             key = next((key for key in keys if not _travels(key)), keys[0])
             raise SampleError(f"the key {show(key)} cannot travel to the workers: {error}", key) from error
+
+
+def _digest(digest: int, position: int, keys: list[Any]) -> int:
+    """Of a lap's first keys, given that of those before `position`. 0 stands for not known."""
+    if position and not digest:
+        return 0
+    for key in keys[: max(0, _DIGESTED - position)]:
+        parts = key if type(key) in (list, tuple) else [key]
+        # Other keys may print an address.
+        text = ",".join(
+            str(part) if isinstance(part, int | str | np.integer | PurePath) else "" for part in parts
+        )
+        digest = derive(text.encode(errors="replace").decode(), digest) >> 12 | 1
+    return digest
+
+
+def _own(key: Any) -> Any:
+    """A generator may go on to change the key that it has yielded."""
+    if type(key) is int:
+        return key
+    return copy.copy(key) if type(key) in (dict, list, np.ndarray) or is_dataclass(key) else key
 
 
 def _listed(batch: Iterable[Any]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Takes a sample out of the callback's hands: checks the limits, and copies what the callback may reuse."""
 
+import copy
 import sys
 from typing import Any
 
@@ -70,7 +71,13 @@ class Copier:
             raise Unfit(f"has over {MAX_LEAVES:,} leaves, the limit: return long lists as NumPy arrays")
         if node is Node.DICT and not self._for_function and not IMMUTABLE.issuperset(map(type, keys)):
             copy_of_object(keys)
-        return build(cls, keys, [v if type(v) in IMMUTABLE else self._take(v, depth + 1) for v in values])
+        taken = [v if type(v) in IMMUTABLE else self._take(v, depth + 1) for v in values]
+        if node is not Node.DICT or cls is dict or getattr(value, "__dict__", None) is value:
+            return build(cls, keys, taken)
+        alike = copy.copy(value)  # with its attributes, or its default factory
+        for key, item in zip(keys, taken, strict=True):
+            dict.__setitem__(alike, key, item)
+        return alike
 
     def _take_leaf(self, value: Any) -> Any:
         array = value if type(value) is np.ndarray else as_array(value)

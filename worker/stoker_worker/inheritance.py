@@ -10,7 +10,7 @@ import socket
 import stat
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 # The trainer's streams. Dropping them would flush, for a second time, what their buffers hold.
 _inherited_streams: list[object] = []
@@ -23,12 +23,16 @@ def descriptors() -> Iterator[tuple[int, int]]:
             yield int(name), os.fstat(int(name)).st_mode
 
 
-def read_offsets() -> dict[int, int]:
-    """The offset of each regular file that is open for reading only."""
+def read_offsets(held: Collection[int] = ()) -> dict[int, int]:
+    """The offset of each regular file that is open for reading only, or that is among those `held`.
+
+    Other files that can be written are logs, whose writers must go on sharing an offset.
+    """
     offsets = {}
     for fd, mode in descriptors():
         with contextlib.suppress(OSError):
-            if stat.S_ISREG(mode) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+            access = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+            if stat.S_ISREG(mode) and (access == os.O_RDONLY or (access == os.O_RDWR and fd in held)):
                 offsets[fd] = os.lseek(fd, 0, os.SEEK_CUR)
     return offsets
 
@@ -38,8 +42,8 @@ def reopen(offsets: dict[int, int]) -> None:
     for fd, offset in offsets.items():
         with contextlib.suppress(OSError):  # another thread closed it just before the fork
             flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-            if stat.S_ISREG(os.fstat(fd).st_mode) and flags & os.O_ACCMODE == os.O_RDONLY:
-                copy = os.open(f"/proc/self/fd/{fd}", flags & ~os.O_NOFOLLOW)
+            if stat.S_ISREG(os.fstat(fd).st_mode) and flags & os.O_ACCMODE != os.O_WRONLY:
+                copy = os.open(f"/proc/self/fd/{fd}", flags & ~(os.O_NOFOLLOW | os.O_TMPFILE))
                 os.lseek(copy, offset, os.SEEK_SET)
                 os.dup2(copy, fd, os.get_inheritable(fd))
                 os.close(copy)

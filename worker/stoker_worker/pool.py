@@ -84,6 +84,10 @@ class Pool:
         self.verdict: Ready | Broken | None = None
         self.notices: list[Notice] = []
 
+    @property
+    def exclusive(self) -> bool:
+        return isinstance(self.verdict, Ready) and self.verdict.info.exclusive
+
     def grow_to(self, size: int) -> None:
         self._size = max(self._size, size)
         while self._forkable and len(self.executors) < self._size:

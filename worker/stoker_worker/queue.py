@@ -23,6 +23,7 @@ PATIENCE_SECONDS = 1.0
 @dataclass(eq=False)
 class _Seat:
     executor: int
+    exclusive: bool
     tasks: deque[Task] = field(default_factory=deque)  # all of one feed; the first is running
     streams: int = 0
     open: bool = True
@@ -60,8 +61,9 @@ class Queue:
             seat.streams -= 1
         self._budget = max((lane.limit for lane in self._lanes.values()), default=0)
 
-    def add_executor(self, executor: int, job: Hashable) -> None:
-        self._seats[executor] = _Seat(executor)
+    def add_executor(self, executor: int, job: Hashable, *, exclusive: bool = False) -> None:
+        """An exclusive one takes one stream at most."""
+        self._seats[executor] = _Seat(executor, exclusive)
         self._pools.setdefault(job, []).append(self._seats[executor])
 
     def close_executor(self, executor: int) -> None:
@@ -191,7 +193,7 @@ def _seats_for_stream(lane: _Lane, pool: list[_Seat], stream: int) -> list[_Seat
     if stream in lane.streams:
         return [lane.streams[stream]]
     fewest = min((seat.streams for seat in pool), default=0)
-    return [seat for seat in pool if seat.streams == fewest]
+    return [seat for seat in pool if seat.streams == fewest and not (seat.exclusive and fewest)]
 
 
 def _with_room_behind(seats: list[_Seat], task: Task) -> _Seat | None:

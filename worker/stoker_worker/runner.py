@@ -1,5 +1,6 @@
 """Runs one task after another for a prepared job, and leaves each result in the ring."""
 
+import contextlib
 import os
 import sys
 import time
@@ -30,9 +31,10 @@ from stoker_protocol.shared_memory import RingView
 from stoker_protocol.sources import BatchInfo
 from stoker_worker import batching
 from stoker_worker.copying import check_batch_size
+from stoker_worker.epochs import Epochs
 from stoker_worker.note import ROW, TASK, TICK
 from stoker_worker.rows import RowWriter
-from stoker_worker.sampling import Failure, Sampling, failure, seeds_of
+from stoker_worker.sampling import Failure, Sampling, failure, opening_seed, seeds_of
 from stoker_worker.seeding import Seeder
 from stoker_worker.setup import Prepared
 from stoker_worker.streams import OpenStreams, UsedUp, replay_differs
@@ -45,7 +47,8 @@ class Runner:
         self._prepared = prepared
         self._note = note
         self._lap: tuple[int, int] | None = None  # with the seed: loaders that share a job differ in both
-        self._streams = OpenStreams(prepared.source, self._before_replayed_item)
+        self._epochs = Epochs(prepared)
+        self._streams = OpenStreams(prepared.source, prepared.info.exclusive, self._before_replayed_item)
         self._reopening_seed = 0  # for stoker.rng() in set_epoch, and while a stream is opened or replayed
         self.seeder = Seeder(prepared.roots())
         self.error: BaseException | None = None  # the original of the last task's fault
@@ -104,7 +107,7 @@ class Runner:
         self._lap = None
         self._reopening_seed = derive("set_epoch", self._task.recipe.seed, lap)
         self.seeder.seed(self._reopening_seed)
-        if self._prepared.set_epoch(lap):
+        if self._epochs.tell(lap):
             self.seeder = Seeder(self._prepared.roots())  # it may have made new generators
         self._lap = lap, self._task.recipe.seed
 
@@ -260,7 +263,9 @@ class Runner:
 
     def _first_key(self) -> Any:
         task = self._task
-        return keys_of(task.order, task.recipe, self._prepared.info, task.first, task.first + 1)[0]
+        with contextlib.suppress(Exception):  # the keys themselves may be what failed
+            return keys_of(task.order, task.recipe, self._prepared.info, task.first, task.first + 1)[0]
+        return None
 
     def _seed(self, purpose: str, position: int) -> int:
         return seeds_of(self._task, self._prepared.info.kind)(purpose, position)
@@ -278,11 +283,11 @@ class Runner:
         self._note[TICK] += 1
         if position is None:
             self._reopening_seed = self._seed("open", 0)
-            self.seeder.seed(self._reopening_seed)
+            self.seeder.seed(self._reopening_seed, opening_seed(self._task))
             return
         self._reopening_seed = self._seed("sample", position)
         if starts_read:
-            self.seeder.seed(self._seed("segment", position))
+            self.seeder.seed(self._seed("segment", position), None if position else opening_seed(self._task))
 
 
 def _length(batch: Any) -> int:

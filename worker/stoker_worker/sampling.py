@@ -51,6 +51,12 @@ def seeds_of(task: Task, kind: Kind) -> Seeds:
     return lambda purpose, position: derive(purpose, recipe.seed, order.lap, scope, position)
 
 
+def opening_seed(task: Task) -> int:
+    """For the generators that a source holds, in a stream's first read. It is the same for all streams, since
+    each may shuffle the same files and take its share."""
+    return derive("opening", task.recipe.seed, task.order.lap)
+
+
 class Sampling:
     """The making of one task's samples. They end up in the writer's rows or, if it is gone, in `samples`."""
 
@@ -78,7 +84,8 @@ class Sampling:
         start, first = task.order.start, task.first
         for segment in range(bounds.index(first), bounds.index(task.stop)):
             low, high = bounds[segment : segment + 2]
-            self._seeder.seed(self._seeds("segment", start + low))
+            opening = isinstance(task.order, Read) and not start
+            self._seeder.seed(self._seeds("segment", start + low), opening_seed(task) if opening else None)
             if self.writer:
                 low = self._fill(self.writer, get, low, high)
             for row, key in enumerate(keys[low - first : high - first], low) if low < high else ():

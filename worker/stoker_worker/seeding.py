@@ -33,6 +33,7 @@ class Seeder:
         everything = {"random": random.seed.__self__, "numpy": np.random.mtrand._rand}  # type: ignore[attr-defined]
         if torch:
             everything["torch"] = torch.default_generator
+        self._globals = len(everything)
         found: dict[int, tuple[str, _Generator]] = {}
         for path, value in holdings.walk(everything | roots):
             if isinstance(value, np.random.Generator):
@@ -42,10 +43,12 @@ class Seeder:
         self._generators = [generator for _, generator in found.values()]
         self._calls = [(generator.seed, derive(path), generator.shift) for path, generator in found.values()]
 
-    def seed(self, value: int) -> None:
-        """`value` is 64 well-mixed bits."""
+    def seed(self, value: int, held: int | None = None) -> None:
+        """`value` is 64 well-mixed bits. `held` takes its place for all but the global generators."""
         for seed, name, shift in self._calls:
             seed(((value ^ name) * _ODD & _WORD) >> shift)
+        for seed, name, shift in self._calls[self._globals :] if held is not None else ():
+            seed(((held ^ name) * _ODD & _WORD) >> shift)  # type: ignore[operator]
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:

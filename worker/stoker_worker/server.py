@@ -142,7 +142,8 @@ class Server:
 
     def executor_up(self, pool: Pool, executor: Executor) -> None:
         self._executors[executor.id] = pool, executor
-        self._queue.add_executor(executor.id, pool)
+        self._queue.add_executor(executor.id, pool, exclusive=pool.exclusive)
+        self._seat_all_readers(pool)
         self._loop.soon(self._dispatch)
 
     def executor_down(self, pool: Pool, executor: Executor, how: str) -> None:
@@ -191,6 +192,13 @@ class Server:
             if report is not None and feed in self._feeds:
                 entry.report(report, [])
         pool.grow_to(entry.workers)
+        self._seat_all_readers(pool)
+
+    def _seat_all_readers(self, pool: Pool) -> None:
+        if pool.exclusive:
+            pool.grow_to(
+                sum(self._jobs[each.job] is pool and each.ring >= 0 for each in self._feeds.values())
+            )
 
     def _dispatch(self) -> None:
         for executor_id, task in self._queue.assign(time.monotonic()):

@@ -27,15 +27,6 @@ class Prepared:
         """Where to look for what the job holds."""
         return {"source": sources.callback_of(self.source), "collate": self.job.collate}
 
-    def set_epoch(self, lap: int) -> bool:
-        """Whether anything was there to be told."""
-        owners = [thing.__self__ if inspect.ismethod(thing) else thing for thing in self.roots().values()]
-        distinct = {id(owner): owner for owner in owners}.values()
-        setters = [setter for owner in distinct if callable(setter := getattr(owner, "set_epoch", None))]
-        for setter in setters:
-            setter(lap)
-        return bool(setters)
-
 
 def has_set_up(source: Any) -> bool:
     """Whether `prepare` runs more of the user's code for a forked source than `len`."""
@@ -46,8 +37,8 @@ def prepare(job: Job, *, unpickled: bool) -> Prepared:
     source = job.source
     with fixed_seeds():
         if not isinstance(source, Factory):
-            source = source if unpickled else _restored(source)
-            return Prepared(job, source, sources.describe(source))
+            job = job if unpickled else _restored(job)
+            return Prepared(job, job.source, sources.describe(job.source))
         while isinstance(source, Factory):
             target = target_of(source)
             # "module:name" may name a Factory, or a source that the import has built.
@@ -90,20 +81,23 @@ def _mapped(keys: Any, fn: Callable[[Any], Any], index: int, count: int) -> Iter
     return (fn(key) for key in (keys if sources.is_iterable(keys) else keys()))
 
 
-def _restored(source: Any) -> Any:
+def _restored(job: Job) -> Job:
     """Takes the user's object through `__getstate__` and `__setstate__`, with no pickle in between."""
-    thing = sources.callback_of(source)
+    source, thing = job.source, sources.callback_of(job.source)
     if not sources.restores_state(thing):
-        return source
-    if inspect.ismethod(thing):
-        thing = types.MethodType(thing.__func__, _restored_copy(thing.__self__))
-    else:
-        thing = _restored_copy(thing)
-    if not isinstance(source, Callback | Map | Streams):
-        return thing
-    source = copy.copy(source)
-    source.fn = thing
-    return source
+        return job
+    original = thing.__self__ if inspect.ismethod(thing) else thing
+    restored = _restored_copy(original)
+
+    def moved(value: Any) -> Any:
+        if inspect.ismethod(value) and value.__self__ is original:
+            return types.MethodType(value.__func__, restored)
+        return restored if value is original else value
+
+    if isinstance(source, Callback | Map | Streams):
+        source = copy.copy(source)
+        source.fn = moved(thing)
+    return Job(moved(source), moved(job.collate), moved(job.worker_init), job.env)
 
 
 def _restored_copy(thing: Any) -> Any:

@@ -78,8 +78,9 @@ class Stream:
 class OpenStreams:
     """`before_item(position, starts_read)` is called ahead of each replayed item, and with None to open."""
 
-    def __init__(self, source: Any, before_item: Callable[[int | None, bool], None]) -> None:
+    def __init__(self, source: Any, exclusive: bool, before_item: Callable[[int | None, bool], None]) -> None:
         self._source = source
+        self._exclusive = exclusive
         self._before_item = before_item
         self._open: dict[tuple[int, int], Stream] = {}
         self.used = False  # an iterator was read from, and cannot be opened again
@@ -90,6 +91,8 @@ class OpenStreams:
         if stream and stream.lap == read.lap and stream.mark == read.mark:
             return stream
         del stream  # let the old one close its files first
+        if self._exclusive:
+            self._open.clear()  # the queue keeps readers apart; one that is displaced anyway will replay
         self._before_item(None, True)
         by_state = isinstance(self._source, Streams) and self._source.resume == "state"
         stream = Stream(self._make(read.stream), read.lap, by_state=by_state)

@@ -1,6 +1,8 @@
 """Finds the threads and sockets that a fork would break."""
 
 import concurrent.futures
+import contextlib
+import io
 import os
 import socket
 import stat
@@ -25,6 +27,16 @@ def left_by_set_up(sockets_before: set[int]) -> str | None:
         if thread is not threading.current_thread() and type(thread).__name__ != "TMonitor":
             return f"the thread {show(thread.name)} running"
     return "a socket open" if sockets() - sockets_before else None
+
+
+def files_held_by(roots: dict[str, Any]) -> set[int]:
+    kinds = (io.FileIO, io.BufferedRandom, io.TextIOWrapper)
+    found = set()
+    for _, value in holdings.walk(roots):
+        if type(value) in kinds:
+            with contextlib.suppress(OSError, ValueError):
+                found.add(value.fileno())
+    return found - {0, 1, 2}
 
 
 def held_by(roots: dict[str, Any]) -> str | None:

@@ -59,7 +59,7 @@ def run(server: Channel[ToTemplate], prepare: Callable[[], Prepared]) -> None:
 
     code = _wait(lifetime.fork(child), server, phase)
     if phase.words[note.ROW] == _UNFORKABLE:
-        _Forker(server, prepare).serve()
+        _Forker(server, prepare, set()).serve()
     elif phase.words[note.ROW] not in (_SERVING, _REPORTED):
         server.send(Broken(Fault(f"could not be set up: the process {cause_of_death(code)}", phase.stack())))
 
@@ -77,7 +77,7 @@ def _serve(server: Channel[ToTemplate], prepared: Prepared) -> None:
         text = f"the source holds {held}, which does not work after a fork: make it in worker_init"
         server.send(Notice(logging.WARNING, text))
     native_threads.before_fork(os.environ)
-    _Forker(server, lambda: prepared).serve()
+    _Forker(server, lambda: prepared, survivors.files_held_by(prepared.roots())).serve()
 
 
 def _wait(pid: int, server: Channel[ToTemplate], phase: note.Note) -> int:
@@ -119,11 +119,11 @@ def _no_child_signals(ends: tuple[int, int]) -> None:
 class _Forker:
     """As the executors' parent, only it can kill them with no race on their pids, and learn how they died."""
 
-    def __init__(self, server: Channel[ToTemplate], prepare: Callable[[], Prepared]) -> None:
+    def __init__(self, server: Channel[ToTemplate], prepare: Callable[[], Prepared], files: set[int]) -> None:
         self._server = server
         self._prepare = prepare
         self._pids: dict[int, int] = {}
-        self._offsets = inheritance.read_offsets()
+        self._offsets = inheritance.read_offsets(files)
 
     def serve(self) -> None:
         gc.freeze()  # so that collections in executors do not dirty the pages that they share

@@ -1,6 +1,7 @@
 """The receiver's side of one feed: joins a scheduler to its ring, its trainer and its worker."""
 
 import itertools
+import os
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -80,6 +81,9 @@ class Intake:
         elif scheduler is None:
             raise AssertionError("a result came before any task")
         elif isinstance(report, Done):
+            if fds and scheduler.postpone(report):
+                os.close(fds[0])
+                return
             if fds:
                 report.blob = self.room_for(report.task, report.size)
                 self._file.move_in(fds[0], report.size, report.blob)

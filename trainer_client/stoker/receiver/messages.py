@@ -46,6 +46,8 @@ class Cursor(Struct, array_like=True, frozen=True, gc=False):
     turn: int = 0  # the next batch is from the first live stream that has at least this index
     marks: dict[int, Mark] = {}
     tails: tuple[Tail, ...] = ()
+    # For a sampler or a Map:
+    digest: int = 0  # of the lap's first keys
 
 
 class Gauge(enum.IntEnum):

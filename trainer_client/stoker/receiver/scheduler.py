@@ -9,6 +9,7 @@ Space is reserved in batch order at admission, and a retried task keeps its spac
 task that was given it is still with the worker.
 """
 
+import heapq
 import itertools
 from collections import deque
 
@@ -19,7 +20,7 @@ from stoker.receiver.forecast import Forecast
 from stoker.receiver.messages import Cursor, Delivery, Settings
 from stoker.receiver.plans import Entry, Plan
 from stoker_protocol.messages import COLLATING, Done, Fault, Form, Layout, Lost, Part, Slot, Task
-from stoker_protocol.orders import Order
+from stoker_protocol.orders import Order, Read
 from stoker_protocol.ring import Ring, slot_size
 
 MAX_CRASHES = 3
@@ -47,6 +48,7 @@ class Scheduler:
         self._batches: deque[Batch] = deque()
         self._untaken: deque[tuple[list[Slot], int]] = deque()  # each delivery's slots and inline bytes
         self._running: dict[int, tuple[Batch, Task]] = {}
+        self._parked: list[tuple[int, int, Batch, Task, int]] = []  # tasks that wait for so many bytes
         self._inline = 0
         self._depth = 1  # tasks out for each executor
         self._full = False
@@ -66,6 +68,17 @@ class Scheduler:
                 self._ring.lend(slot)
         for offset in released:
             self._ring.take_back(offset)
+
+    def postpone(self, done: Done) -> bool:
+        """Call it before `spill_slot`. If there is no room, the result is dropped and its task is run again
+        when there is, for tasks that were admitted before samples grew would all overshoot the limit."""
+        batch, task = self._running[done.task]
+        if not batch.gone and (isinstance(task.order, Read) or self._has_room(batch, done.size)):
+            return False  # a stream cannot go back
+        self.forecast.learn(task, done)
+        self._back(task.id)
+        self._park(batch, task, done.size)
+        return True
 
     def spill_slot(self, task: int, size: int) -> Slot:
         """Room for a blob that outgrew what its task had."""
@@ -145,12 +158,13 @@ class Scheduler:
     def advance(self) -> tuple[list[Task], list[Delivery]]:
         if self.run:
             self._deliver_decided()
-            while self._admit():
+            self._unpark()
+            while not self._parked and self._admit():
                 self._deliver_decided()
         tasks, deliveries = self._tasks, self._deliveries
         self._tasks, self._deliveries = [], []
         if deliveries:
-            deliveries[-1].full = self._full and not self._batches
+            deliveries[-1].full = self._full and not self._running
         return tasks, deliveries
 
     def held_up_by(self) -> int | None:
@@ -171,6 +185,25 @@ class Scheduler:
             self._drop(self._batches.pop())
         self._next = None
         self._plan.seek(cursor)
+
+    def _has_room(self, batch: Batch, size: int) -> bool:
+        oldest = batch is self._batches[0] and not self._untaken
+        return oldest or self._ring.used + self._inline + slot_size(size) <= self._ring.limit
+
+    def _park(self, batch: Batch, task: Task, size: int) -> None:
+        heapq.heappush(self._parked, (batch.number, task.id, batch, task, size))
+        self._full = True
+
+    def _unpark(self) -> None:
+        while self._parked:
+            _, _, batch, task, size = self._parked[0]
+            wanted = not batch.gone and batch.outcome is None
+            if wanted and not self._has_room(batch, size):
+                return
+            heapq.heappop(self._parked)
+            if wanted:
+                task.spare = self._reserve(batch, size)
+                self._send(batch, task)
 
     def _has_credit(self) -> bool:
         return len(self._running) < self._depth * self.forecast.workers

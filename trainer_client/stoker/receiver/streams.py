@@ -114,7 +114,16 @@ class StreamScheduler(Scheduler):
     def _send_read(self, batch: Batch) -> None:
         assert isinstance(batch.order, Read)
         batch.order.mark = self._marks.get(batch.order.stream, batch.order.mark)
-        self._send(batch, batch.tasks[0])
+        task = batch.tasks[0]
+        size = (
+            self.forecast.spare(Form.BATCH, batch.order.rows)
+            if task.layout != self.forecast.layout or not task.layout
+            else 0
+        )
+        if size > 2 * sum(slot.size for slot in batch.slots):  # items have grown since it was admitted
+            self._park(batch, task, size)
+        else:
+            self._send(batch, task)
 
     def _decide(self, batch: Batch, results: list[tuple[Task, Done]]) -> None:
         assert isinstance(batch.order, Read)

@@ -210,6 +210,9 @@ class Fleet:
         blob = memoryview(b"")
         if sending.blob_bytes:
             fits = task.spare and task.spare.size >= sending.blob_bytes
+            if not fits and self.intake.scheduler and self.intake.scheduler.postpone(done):
+                router.finished(task.id, time.monotonic())
+                return None
             done.blob = (
                 task.spare if fits and task.spare else self.intake.room_for(task.id, sending.blob_bytes)
             )

@@ -1,0 +1,138 @@
+"""The router, as pods come, go, freeze and drain."""
+
+import random
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from stoker.receiver.remote.members import subset
+from stoker.receiver.remote.router import LATE_SECONDS, Abandoned, Router
+from stoker_protocol.addresses import Place
+from stoker_protocol.messages import Form, Part, Slot, Task
+from stoker_protocol.orders import Span
+from unit import simulation
+
+
+def task(task_id, *, number=None, rows=(0, 1), size=1, spare=None, seconds=0.05):
+    recipe = simulation.settings().recipe
+    number = task_id if number is None else number
+    return Task(task_id, 0, number, recipe, Span(0, 0, size), *rows, None, None, spare, seconds)
+
+
+def router_of(**pods):
+    router = Router()
+    for name, executors in pods.items():
+        router.add(name, executors, direct=name.startswith("direct"))
+    return router
+
+
+def routed(router, now=0.0):
+    assignments, abandoned = router.route(now)
+    return [(each.pod, each.task.id) for each in assignments] + abandoned
+
+
+def test_tasks_follow_the_pods_sizes_and_the_rest_wait():
+    router = router_of(small=1, large=3)
+    for number in range(20):
+        router.submit(task(number))
+    pods = [pod for pod, _ in routed(router)]
+    assert (pods.count("small"), pods.count("large")) == (2, 6)
+
+
+def test_a_quiet_pod_s_task_goes_to_another_and_the_late_result_is_dropped():
+    router = router_of(a=1, b=1)
+    router.submit(task(0))
+    assert routed(router) == [("a", 0)]
+    assert router.answered("a", 0) and router.may_write("a", 0)
+    router.set_quiet("a", True)
+    assert routed(router) == [("b", 0)]
+    assert router.answered("b", 0)
+    assert not router.may_write("a", 0)
+    router.finished(0, 0.0)
+    assert router.answered("a", 0) is None
+
+
+def test_a_direct_pod_s_task_is_abandoned_rather_than_shared():
+    router = router_of(direct=1)
+    router.submit(task(0))
+    assert routed(router) == [("direct", 0)]
+    router.set_quiet("direct", True)
+    assert routed(router) == []  # there is nowhere else to go
+    router.add("b", 1, direct=False)
+    assert routed(router) == [Abandoned(0, unsafe=True)]
+
+
+def test_a_late_task_is_copied_once_and_the_slow_pod_is_benched():
+    router = router_of(slow=1, fast=1)
+    router.submit(task(0))
+    assert routed(router) == [("slow", 0)]
+    assert routed(router, LATE_SECONDS / 2) == []
+    assert routed(router, 2 * LATE_SECONDS) == [("fast", 0)]
+    assert routed(router, 9 * LATE_SECONDS) == []
+    router.answered("fast", 0)
+    router.finished(0, 9.0)
+    router.answered("slow", 0)
+    for number in (1, 2):
+        router.submit(task(number))
+    assert routed(router, 9.0) == [("fast", 1), ("fast", 2)]
+
+
+def test_large_loose_samples_are_collated_where_they_are_held_or_made_again():
+    for lost in (False, True):
+        router = router_of(a=2, b=2)
+        halves = [task(n, number=0, rows=(n, n + 1), size=2, spare=Slot(4096 << n, 1)) for n in range(2)]
+        for half in halves:
+            router.submit(half)
+        assert [(each.pod, each.hold) for each in router.route(0)[0]] == [("a", True)] * 2
+        for half in halves:
+            router.answered("a", half.id)
+            router.finished(half.id, 0.0, held=True)
+        parts = [Part(half.first, half.stop, Form.SAMPLES, half.spare) for half in halves]
+        router.submit(replace(task(2, number=0, rows=(0, 2), size=2), parts=parts))
+        if lost:
+            router.remove("a")
+        assert routed(router) == ([Abandoned(2, unsafe=False, parts_lost=True)] if lost else [("a", 2)])
+
+
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(st.integers())
+def test_every_task_ends_once_and_a_direct_writer_is_alone(seed):
+    chance, router = random.Random(seed), Router()
+    has, ended, now = {}, [], 0.0  # what each pod has been sent and has not answered
+    for number in range(30):
+        router.submit(task(number))
+    for step in range(5000):
+        calm, now = step > 300, now + chance.random() / 10
+        pod, event = chance.choice(["a", "b", "c", "direct"]), chance.choice(["answer"] * 4 + ["fault"])
+        if pod not in has:
+            has[pod] = []
+            router.add(pod, chance.randint(1, 3), direct=pod == "direct")
+        elif event == "answer" and has[pod]:
+            task_id = has[pod].pop(chance.randrange(len(has[pod])))
+            if not calm and chance.random() < 0.2:
+                assert not router.failed(pod, task_id, retry=True)
+            elif router.answered(pod, task_id):
+                assert task_id not in has.get("direct", ()), "two writers"
+                router.finished(task_id, now)
+                ended.append(task_id)
+        elif calm or chance.random() < 0.7:
+            router.set_quiet(pod, not calm and chance.random() < 0.5)
+        else:
+            del has[pod]
+            router.remove(pod)
+        assignments, abandoned = router.route(now)
+        ended += [each.task for each in abandoned]
+        for each in assignments:
+            assert each.task.id not in has[each.pod]
+            has[each.pod].append(each.task.id)
+        if len(ended) == 30:
+            break
+    assert sorted(ended) == list(range(30))
+
+
+def test_subsets_spread_over_a_large_pool_and_barely_move():
+    places = [Place(f"pod-{number}", 1) for number in range(200)]
+    chosen = [set(subset(places, f"job {rank}", 16)) for rank in range(100)]
+    assert len(set().union(*chosen)) > 190
+    assert all(len(chosen[rank] - set(subset(places[1:], f"job {rank}", 16))) <= 1 for rank in range(100))
