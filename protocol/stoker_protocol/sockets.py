@@ -11,7 +11,7 @@ from stoker_protocol import auth
 from stoker_protocol.loop import Loop
 from stoker_protocol.shared_memory import libc
 
-# A stranger can make a socket hold one frame of a handshake, so frames are small. Longer packets take several.
+# A stranger can make a socket hold one frame of a handshake, so keep them small. Long packets are split.
 CONTROL_FRAME = 256 << 10
 NOBLOCK = int(zmq.NOBLOCK)
 MORE = int(zmq.NOBLOCK | zmq.SNDMORE)

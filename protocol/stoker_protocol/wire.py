@@ -72,7 +72,7 @@ class Linked(Record):
 
 
 class Ping(Record):
-    """Both ways. A worker's has, for each busy feed, the oldest running task, its row, and its seconds there."""
+    """Both ways. A worker's has, for each busy feed, its oldest running task, the row, and the seconds."""
 
     running: tuple[tuple[int, int, int, float], ...] = ()
 

@@ -100,7 +100,7 @@ def connect(
     """Returns once one worker has answered. docs/cluster.md has the details.
 
     Args:
-        address: `tcp://host:port[,host:port]`, `dns://name:port` or `ipc://path`; by default `STOKER_ADDRESS`.
+        address: `tcp://host:port[,host:port]`, `dns://name:port` or `ipc://path`; else `STOKER_ADDRESS`.
         token: By default `STOKER_TOKEN`, or the content of the file `STOKER_TOKEN_FILE`.
         transport: How batches travel between machines.
         encrypt: Encrypt batches too, and not only code and control.

@@ -123,8 +123,8 @@ class Supplier:
         else:
             self._iterator = iter(())
             self._error = StokerError(
-                "this epoch cannot go on, since its sampler or keys were interrupted as they were drawn: call "
-                "iter() for the next epoch, or load_state_dict(state_dict()) first to draw these keys again"
+                "this epoch cannot go on, since its sampler or keys were interrupted as they were drawn: "
+                "call iter() for the next epoch, or load_state_dict(state_dict()) first to draw them again"
             )
 
     def _draw(self, cursor: Cursor) -> Step:
@@ -171,9 +171,9 @@ class Supplier:
             first = list(itertools.islice(self._iterator, min(cursor.position, _DIGESTED)))
             if cursor.digest and _digest(0, 0, first) != cursor.digest:
                 raise StateError(
-                    "the sampler or keys do not repeat the order in which the state was saved, so samples would "
-                    "be lost. Seed them as before, or use shuffle=True and shard, which resume anywhere; to give "
-                    "up the rest of this epoch, call set_epoch(loader.epoch + 1)"
+                    "the sampler or keys do not repeat the order in which the state was saved, so samples "
+                    "would be lost. Seed them as before, or use shuffle=True and shard, which resume "
+                    "anywhere; to give up the rest of this epoch, call set_epoch(loader.epoch + 1)"
                 )
             deque(itertools.islice(self._iterator, cursor.position - len(first)), maxlen=0)
         except Exception as error:

@@ -38,7 +38,7 @@ class Epochs:
         source, length = self._prepared.source, self._prepared.info.length
         if self._owners and length is not None and hasattr(source, "__len__") and len(source) != length:
             raise Unfit(
-                f"cannot be made: set_epoch({lap}) changed the source's length from {length} to {len(source)}. "
+                f"cannot be made: set_epoch({lap}) changed the length from {length} to {len(source)}. "
                 "Use a sampler, or change the source in the trainer and call refresh()"
             )
         return bool(self._owners)

@@ -110,7 +110,8 @@ def _compile(spec: bytes, brisk: bool) -> tuple[Callable[..., Any], list[bool], 
     loop = (
         "for key in keys:" if brisk else f"for row, key in enumerate(keys, start):\n        note[{ROW}] = row"
     )
-    text = f"def fill(get, keys, start, first, note{sinks}{shared}):\n    {loop}\n        sample = get(key)\n{body}"
+    head = f"def fill(get, keys, start, first, note{sinks}{shared}):"
+    text = f"{head}\n    {loop}\n        sample = get(key)\n{body}"
     exec(compile(text, "<stoker_worker rows>", "exec"), source.constants)
     return source.constants["fill"], source.gathers, brisk
 

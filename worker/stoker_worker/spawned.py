@@ -1,4 +1,4 @@
-"""The script that starts a template in a fresh interpreter: `spawned.py CHANNEL SHIPMENT CODE_FOLDER PATH...`."""
+"""Starts a template in a fresh interpreter: `spawned.py CHANNEL SHIPMENT CODE_FOLDER PATH...`."""
 
 import sys
 

@@ -61,9 +61,8 @@ def _describe(worker: WorkerInfo) -> None:
     )
     for job in worker.jobs:
         state = ("warm" if job.ready else "setting up") + ", preloaded" * job.preloaded
-        print(
-            f"  job {show(job.name)}: {state}, {job.age:.0f} s old, {job.memory >> 20} MiB, {job.loaders} loader(s)"
-        )
+        use = f"{job.memory >> 20} MiB, {job.loaders} loader(s)"
+        print(f"  job {show(job.name)}: {state}, {job.age:.0f} s old, {use}")
 
 
 def _try_batches(worker: WorkerInfo, target: Target) -> str:
@@ -90,4 +89,5 @@ def _try_batches(worker: WorkerInfo, target: Target) -> str:
     transport = (
         "shared memory" if worker.address.startswith("ipc:") else "zmq" + ", encrypted" * settings.encrypt
     )
-    return f"first batch of a cold job in {first:.2f} s; bandwidth {size / elapsed / 1e6:,.0f} MB/s over {transport}"
+    rate = f"{size / elapsed / 1e6:,.0f} MB/s"
+    return f"first batch of a cold job in {first:.2f} s; bandwidth {rate} over {transport}"

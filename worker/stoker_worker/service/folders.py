@@ -1,4 +1,4 @@
-"""Where shipped code lies. A worker that was killed leaves its folder, and the next one to start removes it."""
+"""Where shipped code lies. A killed worker leaves its folder, and the next one to start removes it."""
 
 import contextlib
 import fcntl

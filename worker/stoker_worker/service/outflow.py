@@ -1,4 +1,4 @@
-"""One session's side of the data connection: sends slots as they are, against the trainer's acknowledgements."""
+"""One session's side of the data connection: sends slots as they are, against acknowledgements."""
 
 from collections import deque
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A remote feed's ring on the worker. Executors write there, and results wait there until they are fetched."""
+"""A remote feed's ring on the worker. Executors write there, and results wait until they are fetched."""
 
 import heapq
 import os

@@ -1,4 +1,4 @@
-"""What a job prints, line by line and rate-limited. The pipe is always drained, so no callback waits on it."""
+"""What a job prints, line by line and rate-limited. The pipe is always drained, so no callback waits."""
 
 import os
 from collections.abc import Callable

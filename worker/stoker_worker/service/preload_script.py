@@ -1,4 +1,4 @@
-"""Offers a preloaded job as a trainer would, so that its identity is the same: `CHANNEL module:name PATH...`."""
+"""Offers a preloaded job as a trainer would, for the same identity: `CHANNEL module:name PATH...`."""
 
 import sys
 

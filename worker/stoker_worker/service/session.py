@@ -35,11 +35,11 @@ class Host:
         python = platform.python_version()
         common = set(hello.versions) & set(wire.VERSIONS)
         if not common:
-            reason = f"runs Stoker {wire.RELEASE}, which speaks another protocol: install one release on both sides"
+            reason = f"runs Stoker {wire.RELEASE}, with another protocol: install one release on both sides"
         elif wire.python_minor(hello.python) != wire.python_minor(python):
             reason = (
-                f"runs Python {python}, and the trainer {hello.python[:20]}. Shipped code needs the same minor "
-                f"version: run the worker on Python {wire.python_minor(hello.python[:20])}"
+                f"runs Python {python}, and the trainer {hello.python[:20]}. Shipped code needs the same "
+                f"minor version: run the worker on Python {wire.python_minor(hello.python[:20])}"
             )
         elif self.draining:
             return wire.Refusal("is draining", "later")

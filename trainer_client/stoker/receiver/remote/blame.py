@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from stoker_protocol.messages import Fault
 
 _ADVICE = {
-    "ModuleNotFoundError": "Install that module on the worker or, if it is your own, name it in connect(ship=...)",
+    "ModuleNotFoundError": "Install it on the worker or, if it is your own, name it in connect(ship=...)",
     "FileNotFoundError": (
         "Data files are not shipped: mount them on the worker at the same path, and give that path as an "
         "absolute one"

@@ -271,7 +271,7 @@ class Fleet:
         for task in tasks:
             self._deaths[task.id] += 1
             if self._deaths[task.id] >= _MAX_DEATHS and self._router.withdraw(task.id):
-                summary = f"starts a task that was on {_MAX_DEATHS} workers as they died. Does it use up their memory?"
+                summary = f"starts a task that was on {_MAX_DEATHS} workers as they died, perhaps of memory"
                 self.intake.from_worker(Done(task.id, fault=Fault(summary, row=task.first)), [])
 
     def _open_feed(self, pod: Pod) -> int:

@@ -1,4 +1,4 @@
-"""Reads a pod's data connection into the ring. The control connection has said what comes, and in what order."""
+"""Reads a pod's data connection into the ring. The control connection says what comes, in order."""
 
 from collections import deque
 from collections.abc import Callable

@@ -100,7 +100,7 @@ class Members:
             try:
                 found = socket.getaddrinfo(name.host, name.port, type=socket.SOCK_STREAM)
             except (OSError, UnicodeError) as error:
-                return f"the name {name.host} does not resolve ({error}): check its spelling, and that workers are ready"
+                return f"the name {name.host} does not resolve ({error}): is it misspelt, or no worker ready?"
             # A worker with both kinds of address would count twice.
             family = min(entry[0] for entry in found)
             return sorted({Place(str(entry[4][0]), name.port) for entry in found if entry[0] == family})
