@@ -16,7 +16,7 @@ ENCRYPTED, IPC = "encrypt=True", "ipc://"
 
 def measure(runner: Runner) -> list[Figure]:
     results = runner.compare(
-        trial, [STOKER, CEILING, ENCRYPTED, IPC], once=[ENCRYPTED, IPC], seconds=0.2 if runner.quick else 1.2
+        trial, [STOKER, CEILING, ENCRYPTED, IPC], once=[ENCRYPTED, IPC], seconds=0.2 if runner.quick else 4
     )
     ceiling = results[CEILING]["GB/s"]
     return [

@@ -14,6 +14,9 @@ from stoker_protocol.messages import Slot
 PAGE = mmap.PAGESIZE
 FIRST_REGION = 16 << 20
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+_MADV_POPULATE_WRITE = 23
+_WORTH_POPULATING = 1 << 20
+_MAX_REMEMBERED = 4096
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_void_p
@@ -49,7 +52,11 @@ def punch(fd: int, offset: int, size: int) -> None:
 
 def punch_view(view: memoryview) -> None:
     """As `punch`, for one who has only a view that starts at a page."""
-    libc.madvise(ctypes.addressof(ctypes.c_char.from_buffer(view)), len(view), mmap.MADV_REMOVE)
+    _advise(view, mmap.MADV_REMOVE)
+
+
+def _advise(view: memoryview, advice: int) -> None:
+    libc.madvise(ctypes.addressof(ctypes.c_char.from_buffer(view)), len(view), advice)
 
 
 def region_of(offset: int) -> tuple[int, int]:
@@ -63,6 +70,7 @@ class RingView:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
+        self._populated: set[int] = set()
         self._regions: dict[int, memoryview] = {}
 
     def view(self, slot: Slot) -> memoryview:
@@ -71,6 +79,16 @@ class RingView:
         if region is None:
             region = self._regions[start] = map_file(self.fd, size, start)
         return region[slot.offset - start : slot.offset - start + slot.size]
+
+    def view_to_fill(self, slot: Slot, size: int) -> memoryview:
+        """For a writer of its first `size` bytes. Mapping a new slot's pages in one go halves their cost."""
+        view = self.view(slot)
+        if size >= _WORTH_POPULATING and slot.offset not in self._populated:
+            if len(self._populated) > _MAX_REMEMBERED:
+                self._populated.clear()
+            self._populated.add(slot.offset)
+            _advise(view[:size], _MADV_POPULATE_WRITE)  # older kernels refuse, and fault page by page
+        return view
 
     def close(self) -> None:
         """Views that were handed out stay valid."""

@@ -117,7 +117,9 @@ class Runner:
     def _sampled(self, get: Any = None) -> Sampling:
         task, made = self._task, self._sampling()
         if task.layout and task.slot:
-            made.writer = RowWriter(task, task.layout, self._ring.view(task.slot))
+            rows = task.stop - task.first
+            size = task.layout.size(rows) if task.compact or rows == task.order.rows else 0
+            made.writer = RowWriter(task, task.layout, self._ring.view_to_fill(task.slot, size))
         self._made = made
         try:
             made.one_by_one(get)
@@ -246,7 +248,7 @@ class Runner:
         if packed.size <= INLINE_BYTES:
             done.blob = bytes(packed.to_bytes())
         elif spare and packed.size <= spare.size:
-            packed.write(self._ring.view(spare))
+            packed.write(self._ring.view_to_fill(spare, packed.size))
             done.blob = spare
         else:
             check_batch_size(packed.size)

@@ -1,10 +1,12 @@
 """The script that starts a receiver: `__main__.py CHANNEL TRAINER_PID MEMORY_BUDGET PATH...`."""
 
+import gc
 import os
 import sys
 import types
 
 if __name__ == "__main__":
+    gc.disable()  # until the imports are done: they leave no garbage
     numbers, sys.path[:] = sys.argv[1:4], sys.argv[4:]
     # A bare package in place of `stoker`, whose own imports would triple the time to start.
     package = sys.modules["stoker"] = types.ModuleType("stoker")

@@ -131,6 +131,8 @@ class _Connection:
     def _widen_if_held_up_by(self, number: int) -> None:
         self._watching = False
         scheduler = self._intake.scheduler
+        if self._fleet and self._fleet.transferring:
+            return  # the network is the limit, which a wider window does not lift
         if scheduler and scheduler.held_up_by() == number and not scheduler.forecast.widen():
             return
         self._advance()
@@ -153,5 +155,6 @@ def main(channel_fd: int, trainer: int, memory_budget: int) -> None:
         loop.watch(os.pidfd_open(trainer), lambda _: os._exit(0))
     if os.getppid() == trainer:
         gc.freeze()
+        gc.enable()
         loop.run(until=lambda: control.closed and server.empty)
     os._exit(0)  # the lifelines do the rest

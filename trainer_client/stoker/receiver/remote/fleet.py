@@ -102,6 +102,10 @@ class Fleet:
             if not abandoned:
                 return
 
+    @property
+    def transferring(self) -> bool:
+        return self._router.transferring
+
     def close(self) -> None:
         if self._parcel_changed in self.parcel.listeners:
             self.parcel.listeners.remove(self._parcel_changed)
@@ -201,7 +205,8 @@ class Fleet:
             return None
         stretches: list[Stretch] = []
         if sending.row_bytes and task.layout and task.slot:
-            stretches = row_stretches(task, task.layout, self._ring.view(task.slot))
+            whole = task.layout.size(task.order.rows)
+            stretches = row_stretches(task, task.layout, self._ring.view_to_fill(task.slot, whole))
         if (
             sum(map(size_of, stretches)) != sending.row_bytes
             or sending.blob_bytes > self._settings.largest_batch

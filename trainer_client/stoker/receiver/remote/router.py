@@ -95,6 +95,10 @@ class Router:
         if pod in self._seats:
             self._seats[pod].draining = draining
 
+    @property
+    def transferring(self) -> bool:
+        return any(entry.arriving_from for entry in self._entries.values())
+
     def tasks(self) -> list[int]:
         return list(self._entries)
 
