@@ -1,24 +1,53 @@
 import contextlib
+import functools
 import gc
 import os
 import signal
 
 import processes
 import pytest
-from coordination import Journal, wait_until
+from coordination import PATIENCE, Journal, wait_until
+from workers import TOKEN, address_of, long_lived
 
 import stoker
 
 pytest.register_assert_rewrite("oracle")
 
 FAILED = pytest.StashKey[bool]()
-SETTINGS = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "STOKER_ADDRESS", "STOKER_EXECUTOR_MEMORY")
+SETTINGS = (
+    *("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    *("STOKER_ADDRESS", "STOKER_EXECUTOR_MEMORY", "STOKER_TOKEN", "STOKER_TOKEN_FILE"),
+)
+TRANSPORTS = ("embedded", "ipc", "tcp")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "everywhere: run embedded, over ipc:// and over tcp://")
 
 
 def pytest_sessionstart():
     processes.adopt_orphans()
     for name in SETTINGS:
         os.environ.pop(name, None)
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("everywhere"):
+        metafunc.parametrize("transport", TRANSPORTS)
+
+
+def pytest_collection_modifyitems(items):
+    """A case that is about running inline, or about how embedded workers start, has no other transport."""
+
+    def embedded_only(params):
+        return params.get("workers") == 0 or params.get("start") == "spawn"
+
+    cases = ((item, item.callspec.params if hasattr(item, "callspec") else {}) for item in items)
+    items[:] = [
+        item
+        for item, params in cases
+        if params.get("transport", "embedded") == "embedded" or not embedded_only(params)
+    ]
 
 
 def pytest_collection_finish():
@@ -68,14 +97,50 @@ def nothing_left_behind(request):
 
 
 @pytest.fixture
-def load():
-    """`stoker.Loader`, with two workers unless told otherwise, closed when the test ends."""
-    with contextlib.ExitStack() as loaders:
+def closing():
+    """Enter a context until the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context
 
-        def build(*args, workers=2, **kwargs):
-            return loaders.enter_context(stoker.Loader(*args, workers=workers, **kwargs))
 
-        yield build
+@pytest.fixture(scope="session")
+def shared_address(tmp_path_factory):
+    """The address of one `ipc://` worker or of two `tcp://` ones, which start when first asked for."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def address(transport):
+            folder = tmp_path_factory.mktemp(transport)
+            workers = [
+                stack.enter_context(long_lived(folder, "--idle-seconds", 3, listen=transport, executors=size))
+                for size in {"ipc": [4], "tcp": [2, 2]}[transport]
+            ]
+            return address_of(*workers)
+
+        yield address
+
+
+@pytest.fixture
+def transport():
+    """Where `load` runs its loaders. The `everywhere` mark puts each of `TRANSPORTS` in its place."""
+    return "embedded"
+
+
+@pytest.fixture
+def load(closing, transport, shared_address):
+    """`stoker.Loader`, with two workers unless told otherwise, closed when the test ends.
+
+    Over another transport, the shared workers take the place of any number of workers but 0, which is inline.
+    """
+    cluster = None
+    if transport != "embedded":
+        cluster = closing(stoker.connect(shared_address(transport), token=TOKEN, timeout=PATIENCE))
+
+    def build(*args, workers=2, **kwargs):
+        place = {"cluster": cluster} if workers and cluster is not None else {"workers": workers}
+        return closing(stoker.Loader(*args, **place, **kwargs))
+
+    return build
 
 
 @pytest.fixture(params=[0, 2], ids=["inline", "workers"])
@@ -95,11 +160,11 @@ def journal(tmp_path):
 
 @pytest.fixture
 def script(tmp_path):
-    """Start a `processes.Script` from its code and extra environment variables."""
+    """Start a `processes.Script` from its code, a command to run it under, and extra variables."""
     started = []
 
-    def launch(code, **env):
-        started.append(processes.Script(tmp_path / f"train_{len(started)}.py", code, env))
+    def launch(code, prefix=(), **env):
+        started.append(processes.Script(tmp_path / f"train_{len(started)}.py", code, env, prefix))
         return started[-1]
 
     yield launch

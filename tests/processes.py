@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,7 @@ import psutil
 from coordination import PATIENCE, wait_until
 
 PR_SET_CHILD_SUBREAPER = 36
+LONG_LIVED = set()  # ids of the workers that several tests share
 
 
 def adopt_orphans():
@@ -27,8 +29,36 @@ def alive(pid):
         return False
 
 
+def family(pid):
+    """The process and all that descend from it."""
+    try:
+        return {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
+    except psutil.NoSuchProcess:
+        return set()
+
+
 def descendants():
-    return {child.pid for child in psutil.Process().children(recursive=True) if alive(child.pid)}
+    """The live processes that the current test has started."""
+    roots = {child.pid for child in psutil.Process().children()} - LONG_LIVED
+    return {pid for root in roots for pid in family(root) if alive(pid)}
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    """Stop the process and all that descend from it, as when their machine hangs."""
+
+    def tell(pids, number):
+        for each in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(each, number)
+
+    tell([pid], signal.SIGSTOP)
+    members = family(pid)
+    tell(members, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        tell(members, signal.SIGCONT)
 
 
 def command_line(pid):
@@ -67,6 +97,12 @@ def mappings(containing="memfd:stoker", pid="self"):
     return {line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if containing in line}
 
 
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+
+
 class Script:
     """A training script in an interpreter and a process group of its own.
 
@@ -82,7 +118,7 @@ class Script:
         journal = coordination.Journal({directory!r})
     """
 
-    def __init__(self, path, code, env):
+    def __init__(self, path, code, env, prefix=()):
         path.write_text(
             textwrap.dedent(self.PRELUDE.format(directory=str(path.parent))) + textwrap.dedent(code)
         )
@@ -92,7 +128,7 @@ class Script:
         env.pop("PYTHONUNBUFFERED", None)
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
             self.process = subprocess.Popen(
-                [sys.executable, path],
+                [*prefix, sys.executable, path],
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,

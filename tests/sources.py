@@ -143,6 +143,18 @@ def row(index):
     return np.full(4096, index, np.int32)
 
 
+def worker_label(*_):
+    """The label of the `workers.Worker` that this runs under, or 0."""
+    return int(os.environ.get("WORKER_LABEL", 0))
+
+
+def traced(index):
+    """16 KiB that depend on the index and on two generators, and the label of the worker that made them."""
+    return row(index) + stoker.rng().integers(1000, size=4096, dtype="i4") * random.randrange(
+        9
+    ), worker_label()
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 

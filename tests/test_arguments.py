@@ -111,15 +111,6 @@ def test_numpy_integers_serve_as_integers(load):
     assert lists(loader) == chunks(range(4, 8), 2)
 
 
-@pytest.mark.parametrize("way", ["argument", "environment"])
-def test_a_cluster_address_is_refused_rather_than_ignored(monkeypatch, tmp_path, way):
-    address = f"ipc://{tmp_path}/nobody"
-    if way == "environment":
-        monkeypatch.setenv("STOKER_ADDRESS", address)
-    with pytest.raises(stoker.ClusterError):
-        stoker.Loader(Indexed(4), cluster=address if way == "argument" else None).close()
-
-
 def test_only_source_and_batch_size_are_positional():
     parameters = inspect.signature(stoker.Loader).parameters.values()
     assert [each.name for each in parameters if each.kind != each.KEYWORD_ONLY] == ["source", "batch_size"]

@@ -30,11 +30,13 @@ def pad(leaves):
 
 @PACES
 @pytest.mark.parametrize("sample", [ragged, lambda i: np.full(3, i)], ids=["ragged", "equal"])
+@pytest.mark.everywhere
 def test_pad(load, workers, delay, sample):
     loader = load(Indexed(50, sample, delay), 4, collate="pad", workers=workers)
     assert_same(list(loader), batches_of(Indexed(50, sample), 4, pad))
 
 
+@pytest.mark.everywhere
 def test_padding_is_zero_in_a_slot_that_is_used_again(load):
     source = Indexed(400, lambda i: np.ones(5000 - 1000 * (i * i % 5), np.uint8))
     for batch, expected in zip(
@@ -51,6 +53,7 @@ def test_list(load, workers, delay):
 
 
 @PACES
+@pytest.mark.everywhere
 def test_concat(load, workers, delay):
     def crops(index):
         return [{"crop": np.full(3, index), "number": number} for number in range(index % 3)]
@@ -66,6 +69,7 @@ def test_concat_refuses_a_sample_that_is_no_list(load):
 
 
 @PACES
+@pytest.mark.everywhere
 def test_a_function_gets_the_samples_in_order_and_returns_the_batch(load, workers, delay):
     def join(samples):
         assert type(samples) is list
@@ -90,6 +94,7 @@ def test_a_function_runs_on_a_worker_and_may_write_to_its_samples(load, start):
     assert os.getpid() not in {pid for _, pid in batches}
 
 
+@pytest.mark.everywhere
 def test_a_collate_is_told_the_epoch(load, workers):
     class Schedule:
         def set_epoch(self, epoch):

@@ -34,6 +34,7 @@ def test_the_default_batch_holds_one_sample():
         assert lists(loader) == [[0], [1], [2]]
 
 
+@pytest.mark.everywhere
 def test_a_late_sample_is_not_overtaken(load, journal):
     def sample(index):
         if index == 0:
@@ -46,6 +47,7 @@ def test_a_late_sample_is_not_overtaken(load, journal):
 
 
 @pytest.mark.parametrize("collate", ["stack", np.stack], ids=["stack", "function"])
+@pytest.mark.everywhere
 def test_samples_of_uneven_cost_keep_their_rows(load, collate):
     def sample(index):
         time.sleep(SLOW * (index % 7 == 0))
@@ -84,6 +86,7 @@ def test_an_executor_that_dies_in_a_sample_costs_only_time(load, journal, delay,
     assert loader.stats()["restarts"] == 1
 
 
+@pytest.mark.everywhere
 def test_executors_killed_at_any_moment_lose_no_row(load, start):
     def sample(index):
         return row(index), os.getpid()
@@ -98,6 +101,7 @@ def test_executors_killed_at_any_moment_lose_no_row(load, start):
 
 
 @pytest.mark.parametrize("delay", [0, SLOW])
+@pytest.mark.everywhere
 def test_skip_shortens_batches_and_logs_and_counts(load, workers, caplog, delay):
     loader = load(Indexed(12, failing_at(0, 5, 6, 11), delay), 4, on_error="skip", workers=workers)
     assert lists(loader) == [[1, 2, 3], [4, 7], [8, 9, 10]]

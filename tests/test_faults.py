@@ -59,6 +59,14 @@ def test_the_error_shows_where_the_users_code_was(load, fault):
     assert "read_sample" in caught.value.remote_traceback
 
 
+@pytest.mark.everywhere
+def test_the_retry_of_the_oldest_batch_does_not_wait_behind_the_crashes_of_later_epochs(load):
+    loader = faulty_loader(load, "is killed", prefetch=800)
+    with pytest.raises(stoker.SampleError):
+        list(loader)
+    assert loader.stats()["restarts"] < 40  # the window holds 200 epochs, each with that sample
+
+
 @pytest.mark.parametrize("fault", ["segfaults", "hangs"])
 def test_on_error_does_not_hide_crashes_or_timeouts(load, fault):
     with pytest.raises(stoker.SampleError) as caught:
@@ -118,7 +126,6 @@ def test_the_index_is_the_samples_key(load, workers, source, options, index):
     assert caught.value.index == index
 
 
-@pytest.mark.everywhere
 def test_after_an_error_the_state_points_at_the_failed_batch(load):
     loader = load(Indexed(8, failing_at(5)), 2)
     with pytest.raises(stoker.SampleError):

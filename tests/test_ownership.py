@@ -63,6 +63,7 @@ def test_one_leaf_alone_stays_valid_and_writable(load, collate):
     assert_same(kept, [row(i) for i in range(4, 121, 4)])
 
 
+@pytest.mark.everywhere
 def test_keeping_some_batches_and_dropping_others(load):
     loader = load(Indexed(1200, row), 3, **SMALL_RING)
     rng = np.random.default_rng(0)
@@ -94,6 +95,7 @@ def test_batches_may_be_dropped_on_other_threads(load):
         dropper.join()
 
 
+@pytest.mark.everywhere
 def test_a_batch_survives_refresh_and_a_loaded_state(load):
     loader = load(Indexed(80, row), 4, **SMALL_RING)
     beginning = loader.state_dict()

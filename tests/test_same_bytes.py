@@ -2,12 +2,13 @@
 
 import json
 import random
+from fractions import Fraction
 from itertools import islice
 
 import numpy as np
 import pytest
 from oracle import assert_same, flat
-from sources import SLOW, Augmented, Indexed, dying_once
+from sources import SLOW, Augmented, Indexed, dying_once, row
 
 import stoker
 
@@ -45,6 +46,30 @@ def test_workers_and_timing_change_nothing(load, batch_size, delay, options):
     expected = two_epochs(load(Augmented(83), batch_size, shuffle=True, seed=7, workers=0))
     loader = load(Augmented(83, delay=delay), batch_size, shuffle=True, seed=7, **options)
     assert_same(two_epochs(loader), expected)
+
+
+@pytest.mark.parametrize("delay", [0, SLOW / 2])
+@pytest.mark.everywhere
+def test_the_transport_changes_nothing(load, delay):
+    def run(delay, **options):
+        source = Augmented(83, row, delay)
+        return [
+            two_epochs(load(source, size, shuffle=True, seed=7, shard=shard, **options))
+            for size, shard in [(None, (0, 4)), (5, (1, 2)), (37, (0, 1))]
+        ]
+
+    assert_same(run(delay), run(0, workers=0))
+
+
+@pytest.mark.everywhere
+def test_batches_that_grow_and_change_their_layout_equal_an_inline_run(load):
+    def sample(index):
+        size = (0, 3, 5000, 3_000_001)[index // 4 % 4]
+        pixels = stoker.rng().integers(256, size=size, dtype="u2" if index % 7 == 6 else "u1")
+        return {"pixels": pixels, "name": "é" * index, "ratio": Fraction(index, 3)}
+
+    source = Indexed(30, sample)
+    assert_same(list(load(source, 2, memory=1 << 20)), list(load(source, 2, workers=0)))
 
 
 @pytest.mark.parametrize("batch_size", [None, 4, 40])
@@ -95,6 +120,7 @@ def test_an_epoch_does_not_depend_on_those_before_it(load):
     ],
     ids=["callback", "batch callback", "map", "streams", "factory", "generator"],
 )
+@pytest.mark.everywhere
 def test_every_kind_of_source_is_seeded(load, source):
     expected = two_epochs(load(source, 4, workers=0))
     assert_same(two_epochs(load(source, 4, workers=3)), expected)
@@ -103,6 +129,7 @@ def test_every_kind_of_source_is_seeded(load, source):
 
 
 @pytest.mark.parametrize("delay", [0, SLOW])
+@pytest.mark.everywhere
 def test_a_custom_collate_is_seeded(load, delay):
     held = np.random.default_rng()
 
@@ -143,6 +170,7 @@ def test_ranks_draw_differently(load, source, options):
     assert len(np.unique(values)) == 24
 
 
+@pytest.mark.everywhere
 def test_set_up_and_worker_init_run_at_fixed_seeds(load):
     drawn = []
 

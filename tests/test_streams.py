@@ -154,6 +154,7 @@ def test_a_stream_may_reuse_its_buffer(load):
     assert [batch[:, 0].tolist() for batch in load(stoker.Streams(stream, len(LENGTHS)), 4)] == expected
 
 
+@pytest.mark.everywhere
 def test_a_lost_stream_is_replayed_with_the_same_draws(load, journal):
     def streams(sample):
         def stream(index, count):
@@ -181,6 +182,7 @@ def test_a_replay_that_differs_is_an_error(load, journal, difference):
         list(load(stream, 4, prefetch=1))
 
 
+@pytest.mark.everywhere
 def test_a_lost_stream_is_restored_from_its_state_without_a_replay(load, journal):
     source = stoker.Streams(partial(Cursor, journal, sample=dying_once(journal, 114)), 2, resume="state")
     assert lists(load(source, 4, prefetch=1, steps=10))[:9] == rotation(range(2), 20, 4)[:9]
@@ -203,6 +205,7 @@ def test_a_state_resumes_streams_at_another_batch_size(load):
     assert sorted(head + flat(second)) == sorted(flat(load(source, 4, workers=0)))
 
 
+@pytest.mark.everywhere
 def test_a_state_resumes_streams_from_their_own_states(load, journal):
     head, second = resumed(load, stoker.Streams(partial(Cursor, journal), 2, resume="state"), 3, prefetch=1)
     earlier = journal.count("read")
@@ -229,6 +232,7 @@ def test_resuming_from_state_needs_a_stream_that_has_one(load):
         list(load(stoker.Streams(numbered_stream, 2, resume="state"), 2))
 
 
+@pytest.mark.everywhere
 def test_a_stream_that_raised_cannot_go_on(load, workers):
     batches = iter(load(lambda: (yield from map(failing_at(5), range(20))), 2, workers=workers))
     assert lists(islice(batches, 2)) == [[0, 1], [2, 3]]
