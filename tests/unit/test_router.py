@@ -136,3 +136,14 @@ def test_subsets_spread_over_a_large_pool_and_barely_move():
     chosen = [set(subset(places, f"job {rank}", 16)) for rank in range(100)]
     assert len(set().union(*chosen)) > 190
     assert all(len(chosen[rank] - set(subset(places[1:], f"job {rank}", 16))) <= 1 for rank in range(100))
+
+
+def test_the_retry_of_an_old_task_is_not_passed_by_younger_ones():
+    router = router_of(a=1)
+    router.submit(task(0, seconds=None))
+    for number in range(1, 50):
+        router.submit(task(number, seconds=1e-5))
+    assert len(routed(router)) == 32
+    assert router.failed("a", 0, retry=False)
+    router.submit(task(0, seconds=None))
+    assert routed(router) == [("a", 0)]

@@ -171,11 +171,10 @@ class Scheduler:
         """The batch that keeps the window full, and so executors idle, while the trainer runs short."""
         short = len(self._untaken) <= self.forecast.window // 4
         window_full = len(self._batches) + len(self._untaken) >= self.forecast.window
-        return (
-            self._batches[0].number
-            if short and window_full and self._could_run_more() and self._batches
-            else None
-        )
+        if not (short and window_full and self._could_run_more() and self._batches):
+            return None
+        # Working further ahead of a sample that crashes would only meet it again in later laps.
+        return None if self._batches[0].crashes else self._batches[0].number
 
     def _could_run_more(self) -> bool:
         return self._has_credit()
@@ -206,6 +205,8 @@ class Scheduler:
                 self._send(batch, task)
 
     def _has_credit(self) -> bool:
+        if self._batches and max(self._batches[0].crashes.values(), default=0) > 1:
+            return False  # one more crash decides it, so let that retry have an executor
         return len(self._running) < self._depth * self.forecast.workers
 
     def _admit(self) -> bool:

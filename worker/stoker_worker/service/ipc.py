@@ -68,7 +68,9 @@ class _Caller:
             admitted = self._same_user
         if not admitted:
             log_refusal("a wrong token, or another user without one")
-            self._link.send(wire.Refusal("did not accept the token: give both sides the same one", "auth"))
+            self._link.send(
+                wire.Refusal("did not accept the token: give both sides the same STOKER_TOKEN", "auth")
+            )
             return
         answer = self._host.answer(message)
         if isinstance(answer, wire.Welcome):

@@ -78,7 +78,8 @@ class Members:
         found = [f"{pod} {pod.problem.text}" for pod in self.pods.values() if pod.problem]
         for pod in self.pods.values():
             if not pod.problem and (not pod.welcome or pod.quiet or pod.draining):
-                found.append(f"{pod} {'is draining' if pod.draining else 'does not answer'}")
+                silent = "does not answer: it is frozen or down, behind a firewall, or not a Stoker worker"
+                found.append(f"{pod} {'is draining' if pod.draining else silent}")
         return [self._unresolved, *found] if self._unresolved else found
 
     def failure(self, what: str) -> Broken:

@@ -110,9 +110,10 @@ class Roster:
             return
         if self._outage_since is None:
             self._outage_since, self._remind_at = now, now + (0.0 if cluster.ever_up else 2.0)
-        limit = cluster.settings.outage_timeout if cluster.ever_up else cluster.settings.timeout
+        setting = "outage_timeout" if cluster.ever_up else "timeout"
+        limit = getattr(cluster.settings, setting)
         if now - self._outage_since >= limit:
-            self._tell(cluster.failure(f"has had no worker for {limit:g} s"))
+            self._tell(cluster.failure(f"has had no worker for {limit:g} s, its {setting}"))
         elif now >= self._remind_at:
             self._remind_at = now + _REMIND_SECONDS
             reason = cluster.failure("has no worker").fault.summary

@@ -65,6 +65,7 @@ class Router:
         self._stream_seats: dict[int, _Seat] = {}
         self._held: dict[tuple[int, int], tuple[_Seat, int]] = {}  # by batch and slot: the pod and the task
         self._abandoned: list[Abandoned] = []
+        self._depth = 1  # tasks for each executor
 
     def add(self, pod: Hashable, executors: int, *, direct: bool) -> None:
         self._seats[pod] = _Seat(pod, executors, direct)
@@ -121,6 +122,9 @@ class Router:
         return (entry.task, entry.seats[-1].pod if entry.seats else None, entry.sent_at) if entry else None
 
     def submit(self, task: Task) -> None:
+        if task.seconds is not None:
+            ahead = min(2 + int(_AHEAD_SECONDS / (task.seconds + 1e-6)), 32)
+            self._depth = 1 if task.seconds > _SLOW_SECONDS else ahead
         self._entries[task.id] = _Entry(task)
         self._queue(self._entries[task.id])
 
@@ -194,7 +198,8 @@ class Router:
                 entry.queued = False
             else:
                 passed_over.append(item)
-                if len(passed_over) > len(seats):
+                # Younger tasks may pass one that no pod may take, but not one that waits for room.
+                if any(entry.task.id not in seat.owes for seat in seats):
                     break
         for item in passed_over:
             heapq.heappush(self._waiting, item)
@@ -243,9 +248,7 @@ class Router:
         best = min(seats, key=lambda seat: len(seat.owes) / seat.executors, default=None)
         if best is None or task.parts is not None:
             return best
-        slow = task.seconds is None or task.seconds > _SLOW_SECONDS
-        depth = 1 if slow else min(2 + int(_AHEAD_SECONDS / ((task.seconds or 0) + 1e-6)), 32)
-        return best if len(best.owes) < depth * best.executors else None
+        return best if len(best.owes) < self._depth * best.executors else None
 
     def _held_for(self, task: Task) -> dict[int, tuple[_Seat, int]]:
         offsets = [part.blob.offset for part in task.parts or () if isinstance(part.blob, Slot)]

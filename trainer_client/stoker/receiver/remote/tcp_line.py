@@ -100,7 +100,7 @@ class TcpLine:
             self._control.drain()  # its last words
             self._down(Problem("hung up"))
         elif self._tries >= _KEY_TRIES:
-            self._down(Problem("did not accept the token: give both sides the same one", "auth"))
+            self._down(Problem("did not accept the token: give both sides the same STOKER_TOKEN", "auth"))
         else:
             self._control.close()
             self._try_a_key()
