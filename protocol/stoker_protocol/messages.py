@@ -154,7 +154,10 @@ class Ready(Record):
     """Executor to server, and once on to each receiver: set-up has ended."""
 
     info: SourceInfo
+    # See user_code.py:
     libraries: dict[str, str] = {}  # noqa: RUF012
+    variables: dict[str, str] = {}  # noqa: RUF012
+    stamps: dict[bytes, int] = {}  # noqa: RUF012
 
 
 class Broken(Record):
@@ -197,7 +200,9 @@ class Manifest(Record):
     name: str
     parts: dict[str, str]
     code: dict[str, str]
-    libraries: dict[str, str]  # the trainer's versions, which are no part of the identity
+    # The trainer's, to be compared with the worker's. They are no part of the identity.
+    libraries: dict[str, str]
+    variables: dict[str, str]
 
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(

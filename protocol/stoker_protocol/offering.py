@@ -1,11 +1,18 @@
 """Names a job for a cluster, and packs it: at once or, if it has a key, only when a worker lacks it."""
 
+import argparse
+import enum
+import functools
 import io
+import os
+import pickle
 import sys
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from stoker_protocol import holdings, user_code
 from stoker_protocol.arrays import IMMUTABLE
@@ -44,7 +51,12 @@ def offer(
         receiver.send(Broken(unshippable(job, error)))
         return None
     code = {name: digest_of([content]) for name, content in files.items()}
-    receiver.send(Offer(Manifest(name_of(job.source), parts, code, user_code.libraries()), job.env))
+    # A Factory sets up in the worker alone, so its modules' variables may differ by right.
+    variables = (
+        user_code.variables() if not isinstance(job.source, Factory) else _in_capitals(user_code.variables())
+    )
+    manifest = Manifest(name_of(job.source), parts, code, user_code.libraries(), variables)
+    receiver.send(Offer(manifest, job.env))
 
     def pack() -> None:
         try:
@@ -70,6 +82,10 @@ def unshippable(job: Job, error: Exception) -> Fault:
     return fault
 
 
+def _in_capitals(variables: dict[str, str]) -> dict[str, str]:
+    return {name: digest for name, digest in variables.items() if name.rpartition(".")[2].isupper()}
+
+
 def _by_name(source: Any) -> Any:
     """A Factory is the same job whether its target is given by name or not, and whatever its `length`."""
     if not isinstance(source, Factory):
@@ -87,6 +103,8 @@ def _code_of(source: Any) -> list[Any]:
     found: list[Any] = [type(source), thing if isinstance(thing, str) else None]
     if isinstance(source, Callback | Streams):
         found.append({name: value for name, value in vars(source).items() if name != "fn"})
+    if isinstance(source, Factory):
+        found += [source.args, source.kwargs]
     held = holdings.walk({"source": source}, into_large=True)
     return found + [
         value
@@ -97,7 +115,7 @@ def _code_of(source: Any) -> list[Any]:
 
 
 def _digest(value: Any, modules: set[str], source: Any, *, code_only: bool = False) -> str:
-    """Of a pickle that leaves `source` out and, with `code_only`, all data but small plain values."""
+    """Of a pickle that leaves `source` out and, with `code_only`, all data but settings and small arrays."""
     own = callback_of(source)
     left_out = [thing for thing in (source, own) if thing is not None and not isinstance(thing, _CODE)]
 
@@ -125,9 +143,21 @@ _CODE = (
 )
 
 
+_SMALL_BYTES = 64 << 10
+# What scripts keep their settings in, and what the pickles of those are made of.
+_SETTINGS = (
+    *(os.PathLike, argparse.Namespace, types.SimpleNamespace, enum.Enum, range),
+    *(np.generic, np.dtype, pickle.PickleBuffer, functools.cached_property, type(functools.cache(id))),
+)
+
+
 def _is_data(part: Any, root: Any) -> bool:
     if type(part) in (list, tuple, dict, set, frozenset):
         return len(part) > holdings.MAX_ITEMS and part is not root
+    if type(part) is np.ndarray:
+        return bool(part.nbytes > _SMALL_BYTES or part.dtype.hasobject)
+    if isinstance(part, _SETTINGS):
+        return False
     wrappers = (staticmethod, classmethod, property)
     ours = type(part).__module__ == JobPickler.__module__
     return not (type(part) in IMMUTABLE or isinstance(part, _CODE + wrappers) or ours)

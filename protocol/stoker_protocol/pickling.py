@@ -4,6 +4,7 @@ What differs between runs without changing a job's batches goes into a side tabl
 names and line numbers, cloudpickle's ids of classes, and generators that Stoker seeds anyway.
 """
 
+import functools
 import io
 import mmap
 import os
@@ -21,6 +22,7 @@ from stoker_protocol.code import imported_names
 from stoker_protocol.sources import restores_state
 
 _OUT_OF_BAND = 64 << 10
+_CACHED: Any = type(functools.cache(id))
 _CLASS_IDS = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
 
 
@@ -56,7 +58,7 @@ def _sort_key(item: Any) -> str:
 class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """`seeded` are the roots of the objects whose generators may go into the side table."""
 
-    def __init__(self, file: Any, seeded: dict[str, Any] | None = None) -> None:
+    def __init__(self, file: Any, seeded: dict[str, Any] | None = None, *, has_set_up: bool = False) -> None:
         buffers: list[memoryview] = []
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -70,7 +72,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.aside: list[Any] = []
         self.by_value: list[tuple[type, int]] = []  # with their ids in this process
         self.modules: set[str] = set()  # that the pickle needs
-        self._generators = _generators_to_set_aside(seeded or {})
+        self._generators = _generators_to_set_aside(seeded or {}, has_set_up)
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
 
     def persistent_id(self, value: Any) -> Any:
@@ -98,6 +100,11 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules.update(imported_names(value))
             make, args = self.dispatch_table[types.CodeType](value.replace(co_firstlineno=1, co_filename=""))
             return _placed_code, (make, args, _Aside((value.co_filename, value.co_firstlineno)))
+        if type(value) is functools.cached_property:
+            return _cached_property, (value.func, value.attrname)  # without its lock
+        if type(value) is _CACHED and value.__module__ == "__main__":  # which would go by name
+            options = value.cache_parameters()
+            return _cached, (value.__wrapped__, options["maxsize"], options["typed"])
         if isinstance(value, types.ModuleType):
             self.modules.add(value.__name__)
         elif isinstance(value, types.FunctionType):
@@ -126,11 +133,13 @@ class JobUnpickler(pickle.Unpickler):
         return self._aside[stand_in[0]] if type(stand_in) is tuple else stand_in
 
 
-def _generators_to_set_aside(roots: dict[str, Any]) -> set[int]:
-    """Their state is overwritten before the first sample. Only `__setstate__` could draw from it earlier, so
-    where there is one, just NumPy's that were never given a seed count."""
+def _generators_to_set_aside(roots: dict[str, Any], has_set_up: bool) -> set[int]:
+    """Their state is overwritten before the first sample. Only set-up could draw from it earlier, so
+    where there is any, just NumPy's that were never given a seed count."""
     held = [value for _, value in holdings.walk(roots)]
-    drawn_early = any(restores_state(value) and holdings.is_users(type(value).__module__) for value in held)
+    drawn_early = has_set_up or any(
+        restores_state(value) and holdings.is_users(type(value).__module__) for value in held
+    )
     found = set()
     for value in held:
         if type(value) in (np.random.Generator, np.random.RandomState):
@@ -140,6 +149,16 @@ def _generators_to_set_aside(roots: dict[str, Any]) -> set[int]:
         elif type(value) is random.Random and not drawn_early:
             found.add(id(value))
     return found
+
+
+def _cached_property(function: Any, name: str) -> Any:
+    made = functools.cached_property(function)
+    made.attrname = name
+    return made
+
+
+def _cached(function: Any, size: int | None, typed: bool) -> Any:
+    return functools.lru_cache(size, typed)(function)
 
 
 def _placed_code(make: Any, args: tuple[Any, ...], place: tuple[str, int]) -> Any:

@@ -94,6 +94,7 @@ class Want(Record):
     """Worker to trainer: send this feed's job."""
 
     feed: int
+    most: int  # bytes
 
 
 class Upload(Record):

@@ -22,7 +22,7 @@ from stoker_worker.service.outflow import Outflow
 from stoker_worker.service.session import Host, Session
 from unit import simulation
 
-MANIFEST = Manifest("job", {"source": "0"}, {"a.py": "1"}, {})
+MANIFEST = Manifest("job", {"source": "0"}, {"a.py": "1"}, {}, {})
 LAYOUT = Layout(b"spec", 13, (3, 0, 10))
 TASK = Task(
     1, 0, 0, simulation.settings().recipe, Span(0, 0, 8), 2, 5, LAYOUT, Slot(4096, 9), Slot(8192, 9), 0.1

@@ -147,3 +147,14 @@ def test_the_retry_of_an_old_task_is_not_passed_by_younger_ones():
     assert router.failed("a", 0, retry=False)
     router.submit(task(0, seconds=None))
     assert routed(router) == [("a", 0)]
+
+
+def test_a_task_is_sent_again_when_both_of_its_transfers_have_failed():
+    router = router_of(a=1, b=1)
+    router.submit(task(0))
+    assert routed(router) == [("a", 0)] and router.answered("a", 0)
+    router.set_quiet("a", True)
+    assert routed(router) == [("b", 0)] and router.answered("b", 0)
+    router.set_quiet("a", False)
+    router.remove("b")
+    assert routed(router) == [("a", 0)]

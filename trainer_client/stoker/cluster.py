@@ -2,8 +2,11 @@
 
 import contextlib
 import itertools
+import logging
 import os
+import select
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -20,6 +23,8 @@ from stoker_protocol.arguments import show
 from stoker_protocol.channel import Hangup
 from stoker_protocol.errors import AuthError, ClusterError
 from stoker_protocol.messages import Notice
+
+_LONG_WAIT_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -213,9 +218,19 @@ class Cluster:
                     f"the cluster {self.address} belongs to the process that connected, not to a fork"
                 )
             errand = Errand(self._id, next(self._ids), verb, job)
-            with contextlib.suppress(Hangup):
+            poller, started = select.poll(), time.monotonic()
+            poller.register(self._channel, select.POLLIN)
+            with contextlib.suppress(Hangup, OSError):
                 self._receiver.send(errand)  # behind its job, on the control channel
                 while True:
+                    if not poller.poll(1000 * max(_LONG_WAIT_SECONDS, time.monotonic() - started)):
+                        what = "set-up on the workers" if verb == "warm" else "the workers"
+                        log(
+                            logging.WARNING,
+                            name or self.address,
+                            f"has waited {time.monotonic() - started:.0f} s for {what}",
+                        )
+                        continue
                     for message in self._channel.receive()[0]:
                         if isinstance(message, Notice):
                             log(message.level, name, message.text)

@@ -50,6 +50,7 @@ def identity(job: Job, key: str | None, start: str) -> Hashable | None:
         thing = callback_of(source)
         thing = thing.func if isinstance(thing, functools.partial) else getattr(thing, "__func__", thing)
         parts.append(thing if isinstance(thing, type | str) else getattr(thing, "__code__", type(thing)))
+        parts += [source.args, source.kwargs] if isinstance(source, Factory) else []
     if isinstance(source, Callback | Streams):
         parts.append({name: value for name, value in vars(source).items() if name != "fn"})
     try:

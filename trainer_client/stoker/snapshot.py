@@ -103,7 +103,11 @@ def _ship(plan: JobPlan, server: Channel[Any]) -> Callable[[], None] | None:
         fault = offering.unshippable(plan.job, error)
         server.send(Broken(structs.replace(fault, summary=f'{fault.summary}. start="fork" needs no pickle')))
         return None
-    launch = Launch(import_path(), os.getcwdb(), environment.encoded(os.environ | plan.job.env))
+    launch = Launch(
+        import_path(),
+        os.getcwdb(),
+        environment.encoded(environment.SAME_HASHES | dict(os.environ) | plan.job.env),
+    )
     with open(pickled.write({}), "rb") as file:
         server.send(Shipment(pickled.digest, launch), fds=[file.fileno()])
     return None

@@ -5,6 +5,9 @@ import sys
 
 from stoker_worker import native_threads
 
+# So that a set of strings has one order in every fresh interpreter, on every worker.
+SAME_HASHES = {"PYTHONHASHSEED": "0"}
+
 
 def for_job(asked: dict[str, str]) -> dict[str, str]:
     """What to set on top of this process's environment, for a user who asked for `asked`."""

@@ -4,11 +4,11 @@ import os
 import time
 from collections.abc import Callable
 
+from stoker_protocol import user_code
 from stoker_protocol.channel import Channel
 from stoker_protocol.faults import fault_of
 from stoker_protocol.messages import Attach, Broken, Grown, Ready, Spent, Task, ToExecutor
 from stoker_protocol.shared_memory import RingView
-from stoker_protocol.user_code import libraries
 from stoker_worker import note, setup
 from stoker_worker.runner import Runner
 from stoker_worker.streams import UsedUp
@@ -25,6 +25,7 @@ def run(channel_fd: int, note_fd: int, prepare: Callable[[], setup.Prepared]) ->
     stage = "could not be set up:"
     try:
         prepared = prepare()
+        variables = user_code.variables()
         stage = "has a worker_init that raised"
         setup.initialise_executor(prepared.job)
     except BaseException as error:
@@ -32,7 +33,7 @@ def run(channel_fd: int, note_fd: int, prepare: Callable[[], setup.Prepared]) ->
         return
     runner = Runner(prepared, words)
     rings: dict[int, RingView] = {}
-    server.send(Ready(prepared.info, libraries()))
+    server.send(Ready(prepared.info, user_code.libraries(), variables, user_code.stamps()))
     scale = _Scale()
     while True:
         messages, fds = server.receive()

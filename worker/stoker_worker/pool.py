@@ -5,6 +5,7 @@ import itertools
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -82,6 +83,7 @@ class Pool:
         self._on_ended: Callable[[], None] | None = None
         self.executors: dict[int, Executor] = {}
         self.verdict: Ready | Broken | None = None
+        self.set_up_began: float | None = None
         self.notices: list[Notice] = []
 
     @property
@@ -152,7 +154,7 @@ class Pool:
             case Shipment():
                 self._shipped(message, fds[0])
             case SettingUp():
-                self._template_pid = message.pid
+                self._template_pid, self.set_up_began = message.pid, time.monotonic()
             case Forkable():
                 self._forkable = self.verdict is None and self._on_ended is None
                 self.grow_to(self._size)

@@ -85,7 +85,7 @@ class Feed:
     # As a user of its job.
 
     def send_job(self) -> None:
-        self._peer.send(wire.Want(self._opened.feed))
+        self._peer.send(wire.Want(self._opened.feed, self._jobs.memory))
 
     def notice(self, notice: Notice) -> None:
         self._tell(notice)
@@ -102,15 +102,25 @@ class Feed:
             self._outlet.ended(report, report.task, fds)
             return
         if isinstance(report, Ready):
-            theirs = self._opened.manifest.libraries
-            others = [
-                f"{n} {v}, not {theirs[n]}" for n, v in report.libraries.items() if theirs.get(n, v) != v
-            ]
-            if others:
-                self._tell(
-                    Notice(logging.WARNING, f"its libraries differ from the trainer's: {'; '.join(others)}")
-                )
+            self._compare(report)
+            report = Ready(report.info)
         self._tell(report, fds)
+
+    def _compare(self, ready: Ready) -> None:
+        """Names what could make this worker's batches differ from the trainer's own."""
+        libraries, variables = self._opened.manifest.libraries, self._opened.manifest.variables
+        versions = [
+            f"{n} {v}, not {libraries[n]}" for n, v in ready.libraries.items() if libraries.get(n, v) != v
+        ]
+        if versions:
+            self._tell(
+                Notice(logging.WARNING, f"its libraries differ from the trainer's: {'; '.join(versions)}")
+            )
+        if names := [name for name, value in ready.variables.items() if variables.get(name, value) != value]:
+            advice = "Modules are shipped as they are on disk: keep what is set at run time in the source"
+            self._tell(
+                Notice(logging.WARNING, f"{', '.join(names[:10])} differs from the trainer's. {advice}")
+            )
 
     def _tell(self, report: Report | wire.Sending, fds: Sequence[int] = ()) -> None:
         if isinstance(report, wire.Sending):

@@ -8,7 +8,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from stoker_protocol import auth
+from msgspec.structs import replace
+
+from stoker_protocol import auth, user_code
 from stoker_protocol.arguments import show
 from stoker_protocol.loop import Loop
 from stoker_protocol.messages import Broken, Fault, Launch, Manifest, Notice, Ready, Report
@@ -69,30 +71,34 @@ class Jobs:
         self._loop = loop
         self._server = server
         self._executors = executors
-        self._memory = memory
+        self.memory = memory
         self._idle_seconds = idle_seconds
         self._folders = Folders()
         self._current: dict[str, WarmJob] = {}  # by digest
         self._all: list[WarmJob] = []  # and the retired ones that are still in use
         self._aliases: dict[str, Manifest] = {}
+        self._stock: dict[str, tuple[int, dict[str, str]]] = {}
         self._history: deque[Manifest] = deque(maxlen=64)
         self._tidy()
 
-    def alias(self, other: Manifest, manifest: Manifest) -> None:
-        self._aliases[other.digest()] = manifest
+    def stock(self, manifest: Manifest, fd: int, env: dict[str, str]) -> None:
+        """This job is always started from `fd`, which the caller keeps open."""
+        self._stock[manifest.digest()] = fd, env
+        # A trainer that does not have the module names the job without its code.
+        self._aliases[replace(manifest, code={}).digest()] = manifest
 
     def join(self, manifest: Manifest, max_age: float | None, user: User) -> WarmJob:
         manifest = self._aliases.get(manifest.digest(), manifest)
         job = self._current.get(manifest.digest())
-        # Ranks that refresh together share the set-up that the first of them started.
-        if job and not (max_age is not None and job.ready and time.monotonic() - job.born > max_age):
+        stale = job and _why_stale(job, max_age)
+        if job and not stale:
             state = "warm" if job.ready else "warming"
             text = f"its job is {state}, and {time.monotonic() - job.born:.1f} s old; refresh() rebuilds it"
         else:
-            text = f"its job is cold: {'refresh() asked for that' if job else self._difference(manifest)}"
+            text = f"its job is cold: {stale or self._difference(manifest)}"
             job, old = self._start(manifest), job
             if old:
-                self._retire(old, "refreshed")
+                self._retire(old, "replaced")
         user.notice(Notice(logging.INFO, text))
         job.users.append(user)
         self._ask(job)
@@ -117,7 +123,7 @@ class Jobs:
         launch = Launch(
             path=[*environment.import_path(), os.getcwdb()],
             cwd=os.getcwdb(),
-            env=environment.encoded(own | environment.for_job(env)),
+            env=environment.encoded(own | environment.SAME_HASHES | environment.for_job(env)),
             code_folder=os.fsencode(self._folders.make(job.id)),
         )
         log("job_started", job=job.manifest.name, digest=job.manifest.digest(), bytes=job.payload_bytes)
@@ -162,7 +168,9 @@ class Jobs:
         return job
 
     def _ask(self, job: WarmJob) -> None:
-        if job.output is None and job.sender is None and job.users:
+        if stocked := self._stock.get(job.manifest.digest()):
+            self._loop.soon(lambda: self.shipped(job, *stocked))
+        elif job.output is None and job.sender is None and job.users:
             sender = job.sender = job.users[0]
             self._loop.soon(lambda: sender.send_job() if job.sender is sender else None)
 
@@ -215,19 +223,19 @@ class Jobs:
         largest = max(sizes, key=sizes.__getitem__, default=None)
         # Warm jobs do not make way for one that could not fit anyway.
         for job in (
-            sorted(sizes, key=lambda job: job.used) if largest and sizes[largest] <= self._memory else ()
+            sorted(sizes, key=lambda job: job.used) if largest and sizes[largest] <= self.memory else ()
         ):
             patience = self._idle_seconds if job.ready else min(self._idle_seconds, _UNWANTED_SET_UP_SECONDS)
-            short = sum(sizes.values()) > self._memory
+            short = sum(sizes.values()) > self.memory
             if not job.users and (short or now - job.used > patience):
                 self._retire(job, "memory" if short else "idle")
                 del sizes[job]
-        if sum(sizes.values()) > self._memory:
+        if sum(sizes.values()) > self.memory:
             job = max(sizes, key=sizes.__getitem__)
             job.pool.fail(
                 Fault(
                     f"was ended because it holds {sizes[job] >> 20:,} MiB of memory, and the worker has "
-                    f"{self._memory >> 20:,} MiB for all its jobs. Raise its --memory, or load less"
+                    f"{self.memory >> 20:,} MiB for all its jobs. Raise its --memory, or load less"
                 )
             )
 
@@ -241,3 +249,14 @@ class Jobs:
         parts = sorted(name for name in old.parts | new.parts if old.parts.get(name) != new.parts.get(name))
         code = [f"code ({', '.join(files[:5])}{', ...' * (len(files) > 5)})"] if files else []
         return f"it differs from the last job of that name in its {' and '.join(code + parts)}"
+
+
+def _why_stale(job: WarmJob, max_age: float | None) -> str | None:
+    began, verdict = job.pool.set_up_began, job.pool.verdict
+    # Ranks that refresh together share a set-up that has not begun to read anything.
+    if max_age is not None and began is not None and time.monotonic() - began > max_age:
+        return "refresh() asked for that"
+    for path, stamp in verdict.stamps.items() if isinstance(verdict, Ready) else ():
+        if user_code.stamp_of(path) != stamp:
+            return f"the worker's own {show(os.fsdecode(path))} has changed"
+    return None

@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from stoker_protocol import auth, channel
 from stoker_protocol.loop import Loop
 from stoker_protocol.messages import Broken, Notice
@@ -52,8 +50,7 @@ class Preload:
         self._reap()
 
     def send_job(self) -> None:
-        if self._job and self._parcel.payload is not None:
-            self._jobs.shipped(self._job, self._parcel.payload, {})
+        """The job table has it in stock."""
 
     def notice(self, notice: Notice) -> None:
         pass
@@ -73,8 +70,7 @@ class Preload:
         if fault := parcel.fault:
             log("job_failed", "error", job=self._target, reason=fault.summary, traceback=fault.traceback)
         elif parcel.manifest and parcel.payload is not None:
-            # A trainer that does not have the module names the job without its code.
-            self._jobs.alias(replace(parcel.manifest, code={}), parcel.manifest)
+            self._jobs.stock(parcel.manifest, parcel.payload, parcel.env)
             self._join()
         else:
             return

@@ -122,7 +122,7 @@ class Session:
     def _handle(self, message: wire.ToWorker, fds: list[int]) -> None:
         host = self._host
         match message:
-            case wire.Run(task=task) if host.draining:
+            case wire.Run(task=task) if host.draining or task.feed not in self._feeds:  # a Close may pass it
                 for _, upload in message.uploads:
                     os.close(self._take_upload(upload))
                 self.send(wire.About(task.feed, Returned(task.id)))

@@ -38,7 +38,9 @@ class Desk:
 
     def changed(self, pod: Pod | None) -> None:
         if pod and not pod.welcome:
-            self._awaited.pop(pod, None)
+            self._asked.discard(pod)  # ask again if it comes back
+            if self._awaited.pop(pod, None) is not None:
+                self._wait_anew()
         self._proceed()
 
     def reported(self, pod: Pod, report: Report, fds: list[int]) -> None:
@@ -56,9 +58,7 @@ class Desk:
     def begin(self, errand: Errand, parcel: Parcel | None) -> None:
         self._finish(send=False)
         self._errand, self._answer = errand, Answer(errand.id)
-        timeout = self._cluster.settings.timeout
-        self._deadline = time.monotonic() + timeout
-        self._loop.later(min(timeout, 1e6), self._proceed)
+        self._wait_anew()
         if parcel:
             self.parcel = parcel
             self.parcel.listeners.append(self._proceed)
@@ -66,15 +66,21 @@ class Desk:
         self._cluster.review()
         self._proceed()
 
+    def _wait_anew(self) -> None:
+        timeout = self._cluster.settings.timeout
+        self._deadline = time.monotonic() + timeout
+        self._loop.later(min(timeout, 1e6), self._proceed)
+
     def _proceed(self) -> None:
         errand, cluster = self._errand, self._cluster
         if errand is None:
             return
-        up = [pod for pod in cluster.pods.values() if pod.welcome]
+        warming = errand.verb == "warm"
+        up = [pod for pod in cluster.pods.values() if pod.welcome and not (warming and pod.draining)]
         overdue = time.monotonic() >= self._deadline
         if errand.job is not None and self.parcel.fault:
             self._answer.failure = Broken(self.parcel.fault)
-        elif not up and errand.verb != "workers":
+        elif not up and not self._awaited and errand.verb != "workers":
             if not cluster.refused and not overdue:
                 return
             waited = f"has had no worker for {cluster.settings.timeout:g} s"
@@ -95,8 +101,7 @@ class Desk:
             return
         self._asked.add(pod)
         if errand.verb == "warm":
-            if not pod.draining:
-                self._awaited[pod] = pod.open_feed(self, None, None, None)
+            self._awaited[pod] = pod.open_feed(self, None, None, None)
             return
 
         def heard(status: wire.Status | None) -> None:

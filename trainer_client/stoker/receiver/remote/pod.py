@@ -16,7 +16,7 @@ from stoker.receiver.remote.uploads import Uploads
 from stoker_protocol import shared_memory, wire
 from stoker_protocol.addresses import Place
 from stoker_protocol.loop import Loop
-from stoker_protocol.messages import Manifest, Report
+from stoker_protocol.messages import Broken, Fault, Manifest, Report
 from stoker_protocol.parcel import Parcel
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Pod:
         self._heard = self._pinged = self._ticked = 0.0
         self._ids = itertools.count()
         self._tenants: dict[int, Tenant] = {}
-        self._wanted: set[int] = set()  # feeds whose job is not packed yet
+        self._wanted: dict[int, int] = {}  # feeds whose job is not packed yet, and the bytes that it may have
         self._inquiries: dict[int, Callable[[wire.Status | None], None]] = {}
         self._uploads = Uploads(self.send)
         self._dial()
@@ -89,7 +89,7 @@ class Pod:
         return feed
 
     def close_feed(self, feed: int) -> None:
-        self._wanted.discard(feed)
+        self._wanted.pop(feed, None)
         if self._tenants.pop(feed, None):
             self.send(wire.Close(feed))
 
@@ -117,11 +117,15 @@ class Pod:
             if parcel.payload is None:
                 parcel.ask_for_payload()
                 continue
-            self._wanted.remove(feed)
-            if self.direct:
+            size, most = os.fstat(parcel.payload).st_size, self._wanted.pop(feed)
+            if size > most:
+                sizes = f"it takes {size >> 20:,} MiB, and the worker's --memory is {most >> 20:,} MiB"
+                fault = Fault(f"cannot be shipped: {sizes}. Raise that, or load less")
+                self._loop.soon(functools.partial(self.line_message, wire.About(feed, Broken(fault)), []))
+            elif self.direct:
                 self.send(wire.Ship(feed, None, parcel.env), parcel.payload)
             else:
-                content = shared_memory.map_file(parcel.payload, os.fstat(parcel.payload).st_size)
+                content = shared_memory.map_file(parcel.payload, size)
                 ship = wire.Ship(feed, self._uploads.add(content), parcel.env)
                 self._uploads.then(functools.partial(self.send, ship))
 
@@ -164,7 +168,7 @@ class Pod:
             case wire.Ping():
                 self.running = {each[0]: each[1:] for each in message.running}
             case wire.Want() if message.feed in self._tenants:
-                self._wanted.add(message.feed)
+                self._wanted[message.feed] = message.most
                 self.ship_wanted()
             case wire.Stored():
                 self._uploads.stored(message.total)

@@ -17,6 +17,7 @@ from stoker_protocol.messages import Broken, Fault, Notice, Ready, SourceInfo
 # A job that was ready and then broke, as when its template was killed, is set up again this often.
 _REOPENINGS = 2
 _REMIND_SECONDS = 60.0
+_RETRY_SECONDS = 300.0  # of a set-up that failed on one pod while others serve
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Lease:
     ready: bool = False
     fault: Fault | None = None
     reopened: int = 0
+    ready_at: float = 0.0
 
 
 class Roster:
@@ -52,6 +54,7 @@ class Roster:
         self._open_feed = open_feed
         self._tell = tell
         self._first: tuple[object, SourceInfo] | None = None
+        self._served: set[Place] = set()  # where the job has been ready, and has not failed since
         self._warned: set[tuple[Place, str]] = set()
         self._outage_since: float | None = None
         self._remind_at = 0.0
@@ -73,7 +76,9 @@ class Roster:
     def ready(self, where: object, ready: Ready) -> bool:
         """Whether it agrees with the others."""
         if isinstance(where, Pod):
-            self.leases[where].ready = True
+            lease = self.leases[where]
+            lease.ready, lease.fault, lease.ready_at = True, None, time.monotonic()
+            self._served.add(where.place)
         first, info = self._first = self._first or (where, ready.info)
         if ready.info != info:
             lengths = f"its length is {info.length} on {first}, and {ready.info.length} on {where}"
@@ -83,6 +88,9 @@ class Roster:
     def broken(self, pod: Pod, fault: Fault) -> None:
         lease = self.leases[pod]
         pod.close_feed(lease.feed)
+        self._served.discard(pod.place)
+        if time.monotonic() - lease.ready_at > _RETRY_SECONDS:
+            lease.reopened = 0
         if lease.ready and lease.reopened < _REOPENINGS:
             self._tell(
                 Notice(logging.WARNING, f"sets its source up again on {pod}, where it {fault.summary}")
@@ -91,6 +99,7 @@ class Roster:
             self._loop.later(0.1, lambda: self._reopen(pod, lease))
         else:
             lease.ready, lease.fault = False, blamed(fault, pod)
+            self._loop.later(_RETRY_SECONDS, lambda: self._reopen(pod, lease))
 
     def judge(self, *, serving: bool) -> None:
         """Call it after any change, and now and then. `serving` is whether any executor takes tasks."""
@@ -103,7 +112,7 @@ class Roster:
         elif serving:
             for pod, fault in failed.items():
                 self._warn_once(pod, f"goes without {pod}, since its source {fault.summary}")
-        elif failed and not warming and not self.has_local and cluster.settled:
+        elif failed and not (warming or self._served or self.has_local) and cluster.settled:
             self._tell(Broken(next(iter(failed.values()))))
         if serving or warming or unopened or self.has_local:
             self._outage_since = None

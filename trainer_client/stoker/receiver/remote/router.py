@@ -151,7 +151,9 @@ class Router:
         seat.owes.discard(task)
         if entry is None or seat not in entry.seats:
             return None
-        entry.arriving_from = seat  # so any earlier transfer is dropped from here on
+        if entry.arriving_from not in (None, seat):
+            entry.seats.remove(entry.arriving_from)  # its transfer is dropped from here on
+        entry.arriving_from = seat
         return entry.task
 
     def may_write(self, pod: Hashable, task: int) -> bool:
