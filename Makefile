@@ -13,7 +13,8 @@ run: $(VENV)/.has-demo
 	@$(BIN)/python examples/image_folder.py $${DIR:+-- "$$DIR"}
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest
+	@$(BIN)/python -m compileall -q protocol worker trainer_client # the tests start a thousand interpreters
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pytest
+from coordination import wait_until
 from oracle import assert_same, batches_of, chunks, flat, lists
 from sources import SLOW, Indexed, dying_once, failing_at, row
 
@@ -83,7 +84,8 @@ def test_shuffle_mixes_the_whole_source(load):
 def test_an_executor_that_dies_in_a_sample_costs_only_time(load, journal, delay, collate):
     loader = load(Indexed(40, dying_once(journal, 21), delay), 8, collate=collate)
     assert flat(loader) == list(range(40))
-    assert loader.stats()["restarts"] == 1
+    # The death may have come in the prefetch of the next epoch.
+    assert wait_until(lambda: loader.stats()["restarts"], "the restart") == 1
 
 
 @pytest.mark.everywhere

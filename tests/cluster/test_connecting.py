@@ -175,3 +175,11 @@ def test_a_name_is_followed_as_its_addresses_change(serve, script, journal, tmp_
     journal.wait("both")
     names.point("pool.test", "127.0.0.12")
     assert run.output() == new.address
+
+
+def test_trainers_that_come_and_go_are_all_greeted(pod, connect, load):
+    """A message to a trainer that has just left must not hide the next one's greeting."""
+    load([0], workers=1)  # keeps the receiver, so that connections follow each other closely
+    for _ in range(80):
+        with connect(pod, timeout=8) as cluster, load(range(4), 4, cluster=cluster) as loader:
+            assert flat(loader) == [0, 1, 2, 3]

@@ -1,4 +1,4 @@
-"""Under a live JAX backend the trainer never forks. JAX itself is stood in for by the mark that Stoker reads."""
+"""Under a live JAX backend the trainer never forks. The mark that Stoker reads stands in for JAX."""
 
 import pytest
 

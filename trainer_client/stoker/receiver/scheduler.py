@@ -49,6 +49,7 @@ class Scheduler:
         self._untaken: deque[tuple[list[Slot], int]] = deque()  # each delivery's slots and inline bytes
         self._running: dict[int, tuple[Batch, Task]] = {}
         self._parked: list[tuple[int, int, Batch, Task, int]] = []  # tasks that wait for so many bytes
+        self._unsized: list[Batch] = []
         self._inline = 0
         self._depth = 1  # tasks out for each executor
         self._full = False
@@ -238,8 +239,13 @@ class Scheduler:
         collated = forecast.spare(Form.BATCH, rows) if form is Form.SAMPLES else 0
         size = sum([slot_size(size) for size in (in_place, collated, *spares) if size])
         inline = 0 if size else forecast.inline(rows)
-        if not must and self._ring.used + self._inline + size + inline > self._ring.limit:
+        # Batches from before sizes were known have reserved nothing, and will take the slow path's two copies.
+        self._unsized = [each for each in self._unsized if each.outcome is None and not each.gone]
+        owed = 2 * size * len(self._unsized)
+        if not must and self._ring.used + self._inline + owed + size + inline > self._ring.limit:
             return False
+        if forecast.row_seconds is None:
+            self._unsized.append(batch)
         forecast.fit_window(len(cut), size + inline)
         self._inline += inline - batch.inline
         batch.inline, batch.layout = inline, layout
@@ -307,7 +313,7 @@ class Scheduler:
 
     def _collate(self, batch: Batch, order: Order, parts: list[Part]) -> None:
         size = 0 if batch.spare else self.forecast.spare(Form.BATCH, order.rows)
-        if size and (self._ring.used + size <= self._ring.limit or batch is self._batches[0]):
+        if size and self._has_room(batch, size):
             batch.spare = self._reserve(batch, size)
         task = self._task(batch, order, 0, order.rows, batch.spare)
         batch.collating = task.id

@@ -112,11 +112,11 @@ class TcpListener:
 
     def send_packet(self, route: bytes, messages: Sequence[wire.FromWorker]) -> bool:
         """False if the peer is gone."""
+        self.control.check()  # a send that fails can swallow an edge too
         try:
             self.control.socket.send_multipart([route, *sockets.frames_of(encode(messages))], NOBLOCK)
         except zmq.ZMQError:
             return False
-        self.control.check()
         return True
 
     def drop(self, caller: "_Caller") -> None:

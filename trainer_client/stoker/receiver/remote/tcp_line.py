@@ -1,5 +1,6 @@
 """A line to a worker over ZeroMQ: the control connection under CURVE, and then the data connection."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Sequence
@@ -108,10 +109,8 @@ class TcpLine:
     def _flush(self) -> None:
         messages, self._messages = self._messages, []
         if self._control and not self._closed:
-            try:
+            with contextlib.suppress(zmq.Again):  # the connection is gone, which the monitor reports
                 self._control.socket.send_multipart(sockets.frames_of(encode(messages)), NOBLOCK)
-            except zmq.Again:
-                return  # the connection is gone, which the monitor reports
             self._control.check()
 
     def _read_control(self) -> None:
