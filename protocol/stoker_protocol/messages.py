@@ -184,7 +184,12 @@ class Launch(Record):
     path: list[bytes]
     cwd: bytes
     env: dict[bytes, bytes]
-    code_folder: bytes = b""  # for shipped code
+
+
+class Load(Record):
+    """Server to a template in a fresh interpreter, with the shipment."""
+
+    code_folder: bytes  # where to put shipped code; empty if there is none
 
 
 class Shipment(Record):

@@ -36,8 +36,9 @@ def offer(
         parts = {
             "collate": _digest(job.collate, modules, job.source),
             "worker_init": _digest(job.worker_init, modules, job.source),
-            "env": digest_of([repr(sorted(job.env.items())).encode(errors="replace")]),
         }
+        if job.env:
+            parts["env"] = digest_of([ascii(sorted(job.env.items())).encode()])
         if pickled:
             parts["source"] = pickled.source_digest
             modules |= pickled.modules

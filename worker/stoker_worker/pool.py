@@ -27,6 +27,7 @@ from stoker_protocol.messages import (
     Kill,
     Launch,
     Lifeline,
+    Load,
     Notice,
     Ready,
     SettingUp,
@@ -68,7 +69,7 @@ class Listener(Protocol):
 
 class Pool:
     """`fd` leads to the trainer's snapshot, which either is the template or ships the job for one. Without
-    it, the pool waits for `launch`."""
+    it, the pool waits for `launch` and `load`."""
 
     def __init__(self, loop: Loop, listener: Listener, fd: int | None) -> None:
         self._loop = loop
@@ -120,7 +121,7 @@ class Pool:
             for executor in self.executors.values()
         )
 
-    def _send(self, message: Fork | Kill, fds: Sequence[int] = ()) -> None:
+    def _send(self, message: Fork | Kill | Load, fds: Sequence[int] = ()) -> None:
         if self._link:
             self._link.send(message, fds)
 
@@ -188,21 +189,26 @@ class Pool:
         if self._on_ended is not None:
             self._end()
         elif self._listener.shipped(self, shipment.digest):
-            self.launch(shipment.launch, fd)
+            self.launch(shipment.launch)
+            self.load(fd)
         os.close(fd)
 
-    def launch(self, launch: Launch, fd: int, output: int | None = None) -> None:
-        """Starts a template for the shipment in `fd`. Both descriptors stay the caller's."""
+    def load(self, fd: int, code_folder: bytes = b"") -> None:
+        """Gives a launched template its job. `fd` stays the caller's."""
+        self._send(Load(code_folder), [os.dup(fd)])
+
+    def launch(self, launch: Launch, output: int | None = None) -> None:
+        """Starts a template in a fresh interpreter. `output` stays the caller's."""
         ours, theirs = channel.pair()
         self._link = self._listen(ours)
         script = Path(__file__).with_name("spawned.py")
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", script, str(theirs), str(fd), launch.code_folder, *launch.path],
+                [sys.executable, "-P", script, str(theirs), *launch.path],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=(theirs, fd),
+                pass_fds=[theirs],
                 cwd=launch.cwd,
                 env=launch.env,
             )

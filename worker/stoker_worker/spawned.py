@@ -1,36 +1,40 @@
-"""Starts a template in a fresh interpreter: `spawned.py CHANNEL SHIPMENT CODE_FOLDER PATH...`."""
+"""Starts a template in a fresh interpreter, where it waits for its job: `spawned.py CHANNEL PATH...`."""
 
 import sys
 
 
-def main(channel_fd: int, shipment_fd: int, code_folder: str) -> None:
+def main(channel_fd: int) -> None:
+    import importlib
     import os
     from pathlib import Path
+    from typing import Any
 
     from stoker_protocol import shipment
     from stoker_protocol.channel import Channel
-    from stoker_protocol.messages import ToTemplate
+    from stoker_protocol.messages import Load, ToTemplate
     from stoker_worker import inheritance, lifetime, setup, template
 
-    def prepare() -> setup.Prepared:
-        if code_folder and not os.listdir(code_folder):
-            shipment.unpack_files(shipment_fd, Path(code_folder))
-        sys.path[:0] = [code_folder] if code_folder else []
+    def prepare(code_folder: str, fd: int) -> setup.Prepared:
+        if code_folder:
+            if not os.listdir(code_folder):  # or else an earlier set-up has done it
+                shipment.unpack_files(fd, Path(code_folder))
+            sys.path.insert(0, code_folder)
+        importlib.invalidate_caches()
         with setup.fixed_seeds():
-            job = shipment.load(shipment_fd)
+            job = shipment.load(fd)
         return setup.prepare(job, unpickled=True)
 
     def run() -> None:
-        server: Channel[ToTemplate] = Channel(channel_fd, ToTemplate)
+        server: Channel[Any] = Channel(channel_fd, ToTemplate | Load)
         lifetime.tie_to_server(server)
         inheritance.own_output()
-        template.run(server, prepare)
+        (load,), (fd,) = server.receive()
+        template.run(server, lambda: prepare(os.fsdecode(load.code_folder), fd))
 
     os.set_inheritable(channel_fd, False)
-    os.set_inheritable(shipment_fd, False)
     lifetime.run_and_exit(run)
 
 
 if __name__ == "__main__":
-    (channel, pickled, folder), sys.path[:], sys.argv[1:] = sys.argv[1:4], sys.argv[4:], []
-    main(int(channel), int(pickled), folder)
+    channel, sys.path[:], sys.argv[1:] = sys.argv[1], sys.argv[2:], []
+    main(int(channel))

@@ -239,7 +239,7 @@ class Scheduler:
         collated = forecast.spare(Form.BATCH, rows) if form is Form.SAMPLES else 0
         size = sum([slot_size(size) for size in (in_place, collated, *spares) if size])
         inline = 0 if size else forecast.inline(rows)
-        # Batches from before sizes were known have reserved nothing, and will take the slow path's two copies.
+        # Batches from before sizes were known have reserved nothing, and the slow path takes two copies.
         self._unsized = [each for each in self._unsized if each.outcome is None and not each.gone]
         owed = 2 * size * len(self._unsized)
         if not must and self._ring.used + self._inline + owed + size + inline > self._ring.limit:

@@ -9,9 +9,10 @@ from stoker_protocol import wire
 from stoker_protocol.limits import MAX_BATCH_BYTES, MAX_BATCH_SIZE
 from stoker_protocol.messages import Done, Lost, Notice, Ready, Report, Returned, Task
 from stoker_worker.server import Server
-from stoker_worker.service.jobs import Jobs, ids
+from stoker_worker.service.jobs import Jobs
 from stoker_worker.service.outflow import Outflow
 from stoker_worker.service.outlet import Budget, Outlet
+from stoker_worker.service.templates import ids
 
 _MAX_TASKS = 1 << 16
 

@@ -1,6 +1,5 @@
 """The jobs that a worker keeps warm: who uses them, who sends them, and when they go."""
 
-import itertools
 import logging
 import os
 import time
@@ -10,20 +9,18 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from stoker_protocol import auth, user_code
+from stoker_protocol import user_code
 from stoker_protocol.arguments import show
 from stoker_protocol.loop import Loop
-from stoker_protocol.messages import Broken, Fault, Launch, Manifest, Notice, Ready, Report
+from stoker_protocol.messages import Broken, Fault, Manifest, Notice, Ready, Report
 from stoker_protocol.wire import JobStatus
-from stoker_worker import environment
 from stoker_worker.pool import Pool
 from stoker_worker.server import Server
 from stoker_worker.service.events import log
 from stoker_worker.service.folders import Folders
-from stoker_worker.service.output import Output
+from stoker_worker.service.templates import Template, Templates, ids
 
 _UNWANTED_SET_UP_SECONDS = 60.0
-ids = itertools.count()  # of the server's jobs and feeds
 
 
 class User(Protocol):
@@ -42,15 +39,21 @@ class User(Protocol):
 
 @dataclass(eq=False)
 class WarmJob:
-    id: int
+    template: Template
     manifest: Manifest
-    pool: Pool
     born: float = field(default_factory=time.monotonic)
     used: float = field(default_factory=time.monotonic)
     users: list[User] = field(default_factory=list)
     sender: User | None = None
-    output: Output | None = None  # None until it has been shipped
-    payload_bytes: int = 0
+    payload_bytes: int = 0  # until it has been shipped
+
+    @property
+    def id(self) -> int:
+        return self.template.id
+
+    @property
+    def pool(self) -> Pool:
+        return self.template.pool
 
     @property
     def ready(self) -> bool:
@@ -73,6 +76,7 @@ class Jobs:
         self._executors = executors
         self.memory = memory
         self._idle_seconds = idle_seconds
+        self.templates = Templates(loop, server)
         self._folders = Folders()
         self._current: dict[str, WarmJob] = {}  # by digest
         self._all: list[WarmJob] = []  # and the retired ones that are still in use
@@ -110,24 +114,17 @@ class Jobs:
         if job.sender is user:
             job.sender = None
             self._ask(job)
-        if not job.users and (job.output is None or self._current.get(job.manifest.digest()) is not job):
+        if not job.users and (not job.payload_bytes or self._current.get(job.manifest.digest()) is not job):
             self._retire(job, "unwanted")
 
     def shipped(self, job: WarmJob, fd: int, env: dict[str, str]) -> None:
         """`fd` stays the caller's."""
-        if job.output is not None or job not in self._all:
+        if job.payload_bytes or job not in self._all:
             return
-        job.output = Output(self._loop, lambda line: self._printed(job, line))
         job.payload_bytes = os.fstat(fd).st_size
-        own = {name: value for name, value in os.environ.items() if name not in auth.VARIABLES}
-        launch = Launch(
-            path=[*environment.import_path(), os.getcwdb()],
-            cwd=os.getcwdb(),
-            env=environment.encoded(own | environment.SAME_HASHES | environment.for_job(env)),
-            code_folder=os.fsencode(self._folders.make(job.id)),
-        )
         log("job_started", job=job.manifest.name, digest=job.manifest.digest(), bytes=job.payload_bytes)
-        job.pool.launch(launch, fd, job.output.writer)
+        job.template.launch(env)
+        job.pool.load(fd, os.fsencode(self._folders.make(job.id)))
 
     def evict(self, manifest: Manifest) -> bool:
         job = self._current.get(self._aliases.get(manifest.digest(), manifest).digest())
@@ -154,30 +151,30 @@ class Jobs:
         self._current.clear()
         while self._all:
             self._end(self._all[-1])
+        self.templates.close()
         self._folders.close()
 
     def _start(self, manifest: Manifest) -> WarmJob:
-        job_id = next(ids)
-        job = self._current[manifest.digest()] = WarmJob(
-            job_id, manifest, self._server.open_job(job_id, None)
-        )
+        template = self.templates.take(has_env="env" in manifest.parts)
+        job = self._current[manifest.digest()] = WarmJob(template, manifest)
+        template.on_line = lambda line: self._printed(job, line)
         self._all.append(job)
         self._history.append(manifest)
         # A feed of the table's own, which runs nothing: it sizes the pool, and hears how set-up ends.
-        self._server.open_feed(next(ids), job_id, -1, self._executors, None, lambda r, _: self._heard(job, r))
+        self._server.open_feed(next(ids), job.id, -1, self._executors, None, lambda r, _: self._heard(job, r))
         return job
 
     def _ask(self, job: WarmJob) -> None:
         if stocked := self._stock.get(job.manifest.digest()):
             self._loop.soon(lambda: self.shipped(job, *stocked))
-        elif job.output is None and job.sender is None and job.users:
+        elif not job.payload_bytes and job.sender is None and job.users:
             sender = job.sender = job.users[0]
             self._loop.soon(lambda: sender.send_job() if job.sender is sender else None)
 
     def _heard(self, job: WarmJob, report: Report) -> None:
         name, digest = job.manifest.name, job.manifest.digest()
-        if job.output:
-            job.output.read()
+        if job.template.output:
+            job.template.output.read()
         if isinstance(report, Ready):
             log("job_ready", job=name, digest=digest, seconds=round(time.monotonic() - job.born, 3))
         elif isinstance(report, Broken):
@@ -202,7 +199,7 @@ class Jobs:
         if self._current.get(digest) is job:
             del self._current[digest]
         if job in self._all and not job.users:
-            if job.output and not isinstance(job.pool.verdict, Broken):
+            if job.payload_bytes and not isinstance(job.pool.verdict, Broken):
                 log("job_evicted", job=job.manifest.name, digest=digest, reason=reason)
             self._end(job)
         for user in list(job.users):
@@ -210,9 +207,7 @@ class Jobs:
 
     def _end(self, job: WarmJob) -> None:
         self._all.remove(job)
-        self._server.close_job(job.id)
-        if job.output:
-            job.output.close()
+        job.template.close()
         self._folders.remove(job.id)
 
     def _tidy(self) -> None:

@@ -56,6 +56,7 @@ class Service:
         self._host = Host(socket.gethostname(), server, jobs, config.executors, config.memory)
         self._health: Health | None = None
         self._listen(tokens, closing)
+        jobs.templates.stand_by()
         self._preloads = [Preload(loop, jobs, target) for target in config.preload]
         for preload in self._preloads:
             closing.callback(preload.close)
