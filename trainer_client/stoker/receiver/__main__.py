@@ -1,6 +1,7 @@
 """The script that starts a receiver: `__main__.py CHANNEL TRAINER_PID MEMORY_BUDGET PATH...`."""
 
 import gc
+import importlib
 import os
 import sys
 import types
@@ -11,6 +12,10 @@ if __name__ == "__main__":
     # A bare package in place of `stoker`, whose own imports would triple the time to start.
     package = sys.modules["stoker"] = types.ModuleType("stoker")
     package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
+    # msgspec imports this if it can, for annotations that we do not use, at a tenth of the time to start.
+    sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+    importlib.import_module("msgspec")
+    del sys.modules["typing_extensions"]
 
     from stoker.receiver.process import main
 
