@@ -5,6 +5,8 @@ source times that number. The job is warm on every worker before the clock start
 slow and the samples only sleep, so it runs once.
 """
 
+import time
+
 from benchmarks import sources, throughput
 from benchmarks.contestants import CEILING, STOKER
 from benchmarks.pool import Pool
@@ -12,6 +14,8 @@ from benchmarks.report import Figure, Target, versus
 from benchmarks.runner import Runner, Values
 
 BATCH_SIZE, SAMPLE_SECONDS = 8, 0.02
+# Times the clock's length. After a cold job each worker starts a new standby interpreter, all at once.
+SETTLE = 3
 
 
 def label(count: int) -> str:
@@ -19,7 +23,7 @@ def label(count: int) -> str:
 
 
 def measure(runner: Runner) -> list[Figure]:
-    counts, seconds = ([1, 4], 0.2) if runner.quick else ([1, 4, 16], 1.5)
+    counts, seconds = ([1, 4], 0.2) if runner.quick else ([1, 4, 16], 3)
     results = runner.compare(trial, [STOKER, CEILING], once=[STOKER, CEILING], counts=counts, seconds=seconds)
     ours, target = results[STOKER], Target("ratio", ">=", 0.9)
     return [
@@ -35,7 +39,9 @@ def trial(contestant: str, counts: list[int], seconds: float) -> Values:
         return {label(count): count * steps / elapsed for count in counts}
     with Pool() as pool:
         workers = [pool.start(1) for _ in range(max(counts))]
-        for count in sorted(counts, reverse=True):  # all first, so that none starts up on another's clock
+        with pool.warm_loader(workers, source, BATCH_SIZE):
+            time.sleep(SETTLE * seconds)
+        for count in counts:
             with pool.warm_loader(workers[:count], source, BATCH_SIZE) as loader:
                 rates[label(count)] = throughput.steady(loader, source, BATCH_SIZE, seconds)["samples/s"]
     return rates
