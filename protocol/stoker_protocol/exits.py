@@ -1,5 +1,6 @@
-"""How a process ended, in words."""
+"""How a job's processes are ended, and how one ended, in words."""
 
+import os
 import signal
 
 
@@ -11,3 +12,12 @@ def cause_of_death(code: int) -> str:
         return "was killed by SIGKILL, as when memory runs out"
     name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
     return f"was killed by {name} ({signal.strsignal(-code)})"
+
+
+def cut_lifeline(ends: list[int]) -> None:
+    """Empties the list, and so kills the process group that sent it (see `lifetime.tie_to_server`).
+
+    The writing end goes first: the kernel kills only while a reading end is open.
+    """
+    while ends:
+        os.close(ends.pop())

@@ -8,6 +8,8 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+from stoker_protocol.limits import MAX_BATCH_BYTES
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores in the affinity mask, or the cgroup's CPU quota if that is less."""
@@ -36,6 +38,11 @@ def local_ranks() -> int:
     """How many trainers share this machine."""
     value = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(1, int(value)) if value.isdecimal() else 1
+
+
+def largest_batch() -> int:
+    """The limit on one batch's bytes."""
+    return min(MAX_BATCH_BYTES, usable_memory())
 
 
 def memory_share() -> int:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 
+from stoker_protocol.exits import cut_lifeline
 from stoker_protocol.loop import Link, Loop
 from stoker_protocol.messages import Broken, Fault, Lifeline, Manifest, Offer, Pack, Shipment
 
@@ -30,7 +31,7 @@ class Parcel:
     def close(self) -> None:
         self.listeners.clear()
         self._link.close()
-        self._cut_lifeline()
+        cut_lifeline(self._lifeline)
         if self.payload is not None:
             os.close(self.payload)
             self.payload = None
@@ -49,7 +50,7 @@ class Parcel:
         self._tell()
 
     def _on_hangup(self) -> None:
-        self._cut_lifeline()
+        cut_lifeline(self._lifeline)
         if self.payload is None and self.fault is None:
             self.fault = Fault(
                 "cannot be shipped: the process that holds its snapshot was killed, or crashed"
@@ -59,7 +60,3 @@ class Parcel:
     def _tell(self) -> None:
         for listener in list(self.listeners):
             listener()
-
-    def _cut_lifeline(self) -> None:
-        while self._lifeline:
-            os.close(self._lifeline.pop())

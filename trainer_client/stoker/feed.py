@@ -55,8 +55,7 @@ class Feed:
 
     @property
     def window(self) -> int:
-        settings = self._settings
-        return self._leases.gauges[Gauge.WINDOW] or settings.prefetch or 2 * settings.workers + 2
+        return self._leases.gauges[Gauge.WINDOW] or self._settings.first_window
 
     @property
     def ready(self) -> int:

@@ -10,7 +10,7 @@ from stoker.cluster import Cluster, target_of
 from stoker.receiver.messages import Settings
 from stoker_protocol import arguments, machine, sources
 from stoker_protocol.arguments import show
-from stoker_protocol.limits import MAX_BATCH_BYTES, MAX_BATCH_SIZE, MAX_WORKERS
+from stoker_protocol.limits import MAX_BATCH_SIZE, MAX_WORKERS
 from stoker_protocol.orders import Recipe
 
 _MAX_DEFAULT_MEMORY = 4 << 30
@@ -81,7 +81,7 @@ class Options:
             workers=self.workers or 1,
             prefetch=1 if self.inline else self.prefetch,
             memory=self.memory,
-            largest_batch=min(MAX_BATCH_BYTES, machine.usable_memory()),
+            largest_batch=machine.largest_batch(),
             sample_timeout=self.sample_timeout,
         )
 

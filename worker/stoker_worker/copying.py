@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from stoker_protocol.arrays import IMMUTABLE, as_array, is_numpy_scalar, is_tensor
-from stoker_protocol.limits import MAX_BATCH_BYTES, MAX_DEPTH, MAX_LEAVES
-from stoker_protocol.machine import usable_memory
+from stoker_protocol.limits import MAX_DEPTH, MAX_LEAVES
+from stoker_protocol.machine import largest_batch
 from stoker_protocol.packing import Packed, unpack
 from stoker_protocol.tree import Node, build, node_of, split
 
@@ -21,7 +21,7 @@ class Unfit(Exception):
 
 
 def check_batch_size(size: int) -> None:
-    limit = min(MAX_BATCH_BYTES, usable_memory())
+    limit = largest_batch()
     if size > limit:
         raise Unfit(
             f"makes a batch of {size / 2**30:,.1f} GiB, over the limit of {limit / 2**30:,.1f} GiB: "

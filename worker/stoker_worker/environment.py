@@ -3,6 +3,7 @@
 import os
 import sys
 
+from stoker_protocol import auth
 from stoker_worker import native_threads
 
 # So that a set of strings has one order in every fresh interpreter, on every worker.
@@ -13,6 +14,11 @@ def for_job(asked: dict[str, str]) -> dict[str, str]:
     """What to set on top of this process's environment, for a user who asked for `asked`."""
     no_gpu = {} if "CUDA_VISIBLE_DEVICES" in asked else {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
     return no_gpu | native_threads.defaults(os.environ | asked) | asked
+
+
+def without_token() -> dict[str, str]:
+    """This process's environment, as a worker's jobs may see it."""
+    return {name: value for name, value in os.environ.items() if name not in auth.VARIABLES}
 
 
 def encoded(env: dict[str, str]) -> dict[bytes, bytes]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from stoker_protocol import channel
-from stoker_protocol.exits import cause_of_death
+from stoker_protocol.exits import cause_of_death, cut_lifeline
 from stoker_protocol.loop import Link, Loop
 from stoker_protocol.messages import (
     Broken,
@@ -185,7 +185,7 @@ class Pool:
     def _shipped(self, shipment: Shipment, fd: int) -> None:
         assert self._link and shipment.launch
         self._link.close()
-        self._cut_lifeline()
+        cut_lifeline(self._lifeline)
         if self._on_ended is not None:
             self._end()
         elif self._listener.shipped(self, shipment.digest):
@@ -280,18 +280,13 @@ class Pool:
     def _end(self) -> None:
         if self._link:
             self._link.close()
-        self._cut_lifeline()
+        cut_lifeline(self._lifeline)
         if self._process is not None:
             self._process.kill()
             self._process.wait()
             self._process = None
         if self._on_ended is not None:
             self._on_ended()
-
-    def _cut_lifeline(self) -> None:
-        """The writing end first: the kernel kills only while a reading end is open."""
-        while self._lifeline:
-            os.close(self._lifeline.pop())
 
 
 def _anonymous_bytes(pid: int | None) -> int:

@@ -9,9 +9,10 @@ import stat
 import threading
 from typing import Any
 
-from stoker_protocol import holdings
 from stoker_protocol.arguments import show
 from stoker_worker.inheritance import descriptors
+
+Held = list[tuple[str, Any]]  # what `holdings.walk` found
 
 _BROKEN_BY_FORK = (threading.Thread, concurrent.futures.Executor, socket.socket)
 
@@ -29,19 +30,19 @@ def left_by_set_up(sockets_before: set[int]) -> str | None:
     return "a socket open" if sockets() - sockets_before else None
 
 
-def files_held_by(roots: dict[str, Any]) -> set[int]:
+def files_among(held: Held) -> set[int]:
     kinds = (io.FileIO, io.BufferedRandom, io.TextIOWrapper)
     found = set()
-    for _, value in holdings.walk(roots):
+    for _, value in held:
         if type(value) in kinds:
             with contextlib.suppress(OSError, ValueError):
                 found.add(value.fileno())
     return found - {0, 1, 2}
 
 
-def held_by(roots: dict[str, Any]) -> str | None:
+def broken_among(held: Held) -> str | None:
     """Words for a thread or socket that a source brought from the trainer, if any."""
-    for path, value in holdings.walk(roots):
+    for path, value in held:
         cls = type(value)
         if issubclass(cls, _BROKEN_BY_FORK):
             closed = issubclass(cls, socket.socket) and value.fileno() < 0

@@ -13,7 +13,7 @@ import select
 import signal
 from collections.abc import Callable, Iterator
 
-from stoker_protocol import classes
+from stoker_protocol import classes, holdings
 from stoker_protocol.channel import Channel
 from stoker_protocol.exits import cause_of_death
 from stoker_protocol.faults import fault_of
@@ -73,11 +73,12 @@ def _prepared(server: Channel[ToTemplate], prepare: Callable[[], Prepared]) -> P
 
 
 def _serve(server: Channel[ToTemplate], prepared: Prepared) -> None:
-    if prepared.job.worker_init is None and (held := survivors.held_by(prepared.roots())):
-        text = f"the source holds {held}, which does not work after a fork: make it in worker_init"
+    held = list(holdings.walk(prepared.roots()))
+    if prepared.job.worker_init is None and (broken := survivors.broken_among(held)):
+        text = f"the source holds {broken}, which does not work after a fork: make it in worker_init"
         server.send(Notice(logging.WARNING, text))
     native_threads.before_fork(os.environ)
-    _Forker(server, lambda: prepared, survivors.files_held_by(prepared.roots())).serve()
+    _Forker(server, lambda: prepared, survivors.files_among(held)).serve()
 
 
 def _wait(pid: int, server: Channel[ToTemplate], phase: note.Note) -> int:

@@ -24,7 +24,7 @@ class Forecast:
         self._row_bytes: dict[Form, float] = {}
         self.row_seconds: float | None = None
         self.layout: Layout | None = None
-        self.window = settings.prefetch or 2 * settings.workers + 2
+        self.window = settings.first_window
 
     def learn(self, task: Task, done: Done) -> None:
         if done.form is Form.ROWS:

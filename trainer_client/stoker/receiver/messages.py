@@ -28,6 +28,11 @@ class Settings(Record):
     largest_batch: int  # bytes
     sample_timeout: float | None
 
+    @property
+    def first_window(self) -> int:
+        """Batches ahead, until samples have been timed."""
+        return self.prefetch or 2 * self.workers + 2
+
 
 class Tail(Record):
     """The short end of a stream, which follows its mark, and of which `used` items have been delivered."""

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from stoker_protocol import auth, channel
+from stoker_protocol import channel
 from stoker_protocol.loop import Loop
 from stoker_protocol.messages import Broken, Notice
 from stoker_protocol.parcel import Parcel
@@ -35,7 +35,7 @@ class Preload:
             stdout=subprocess.DEVNULL,  # the template imports the module again, and its output is logged
             stderr=subprocess.DEVNULL,
             pass_fds=[theirs],
-            env={name: value for name, value in os.environ.items() if name not in auth.VARIABLES},
+            env=environment.without_token(),
         )
         os.close(theirs)
 

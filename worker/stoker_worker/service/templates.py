@@ -4,7 +4,6 @@ import itertools
 import os
 from collections.abc import Callable
 
-from stoker_protocol import auth
 from stoker_protocol.loop import Loop
 from stoker_protocol.messages import Launch
 from stoker_worker import environment
@@ -30,7 +29,7 @@ class Template:
     def launch(self, env: dict[str, str]) -> None:
         if self.output is None:
             self.output = Output(self._loop, lambda line: self.on_line(line))
-            own = {name: value for name, value in os.environ.items() if name not in auth.VARIABLES}
+            own = environment.without_token()
             variables = environment.encoded(own | environment.SAME_HASHES | environment.for_job(env))
             launch = Launch([*environment.import_path(), os.getcwdb()], os.getcwdb(), variables)
             self.pool.launch(launch, self.output.writer)
