@@ -11,7 +11,18 @@ from msgspec.structs import replace
 from stoker import reports
 from stoker.connection import Connection
 from stoker.logs import log
-from stoker.receiver.messages import Cursor, Delivery, Gauge, Seek, Settings, Took, ToReceiver, Waiting, Why
+from stoker.receiver.messages import (
+    Cursor,
+    Delivery,
+    Gauge,
+    Seek,
+    Settings,
+    Took,
+    ToReceiver,
+    Waiting,
+    Why,
+    waited_seconds,
+)
 from stoker.supplier import Supplier
 from stoker_protocol.arguments import show
 from stoker_protocol.channel import Hangup
@@ -38,7 +49,6 @@ class Feed:
     ) -> None:
         self.connection = connection
         self.info: SourceInfo | None = None
-        self.waited = 0.0
         self.closed = False
         self.supplier = supplier
         self.batches_left: float = math.inf  # in this epoch: a sampler is not asked for more
@@ -52,6 +62,10 @@ class Feed:
         self._unreported = 0
         self._failure: Callable[[], StokerError] | None = None
         self._answer: Waiting | None = None
+
+    @property
+    def waited(self) -> float:
+        return waited_seconds(self._leases.gauges)
 
     @property
     def window(self) -> int:
@@ -85,9 +99,13 @@ class Feed:
         if not inbox and self.connection.wait(0):
             self._read()
         if not inbox:
-            started = time.perf_counter()
-            self._wait(lambda: bool(inbox), math.inf)
-            self.waited += time.perf_counter() - started
+            gauges = self._leases.gauges
+            started = gauges[Gauge.WAITING_SINCE] = time.monotonic_ns()
+            try:
+                self._wait(lambda: bool(inbox), math.inf)
+            finally:
+                gauges[Gauge.WAITING_SINCE] = 0
+                gauges[Gauge.WAITED] += time.monotonic_ns() - started
         self._head = None
         delivery = inbox.popleft()
         after = delivery.after

@@ -83,6 +83,7 @@ class Options:
             memory=self.memory,
             largest_batch=machine.largest_batch(),
             sample_timeout=self.sample_timeout,
+            name=self.name,
         )
 
     def sampler_with_epochs(self) -> Any:

@@ -1,6 +1,7 @@
 """The messages between the training process and its receiver."""
 
 import enum
+import time
 
 from msgspec import Struct
 
@@ -27,6 +28,7 @@ class Settings(Record):
     memory: int
     largest_batch: int  # bytes
     sample_timeout: float | None
+    name: str = ""
 
     @property
     def first_window(self) -> int:
@@ -56,7 +58,7 @@ class Cursor(Struct, array_like=True, frozen=True, gc=False):
 
 
 class Gauge(enum.IntEnum):
-    """Words in the ring's first page. The receiver writes them, and the trainer reads them without asking."""
+    """Words in the ring's first page. The trainer and the receiver read each other's without asking."""
 
     WINDOW = 0
     RUN = 1
@@ -64,6 +66,15 @@ class Gauge(enum.IntEnum):
     RING_BYTES = 3
     RESTARTS = 4
     READY_AT = 5  # time.monotonic_ns
+    # The trainer writes these two:
+    WAITED = 6  # nanoseconds that next() has waited for batches, without the wait that is going on
+    WAITING_SINCE = 7  # time.monotonic_ns, or 0
+
+
+def waited_seconds(gauges: memoryview) -> float:
+    """With the wait that is going on. Read as a wait ends, it may leave that one out."""
+    waited, since = gauges[Gauge.WAITED], gauges[Gauge.WAITING_SINCE]
+    return (waited + (time.monotonic_ns() - since if since else 0)) / 1e9
 
 
 class OpenJob(Record):
