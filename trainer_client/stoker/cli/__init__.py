@@ -1,17 +1,19 @@
-"""The `stoker` command."""
+"""The `stoker` command. Each module of this package is a subcommand, and imports its own needs in `run`."""
 
 import argparse
+import importlib
+import pkgutil
 import sys
 
 import stoker
-from stoker.cli import check, worker
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="stoker", description="Stoker keeps GPUs fed.")
     parser.add_argument("--version", action="version", version=stoker.__version__)
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in (("worker", worker), ("connect", check)):
+    for _, name, _ in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{name}")
         summary = (module.__doc__ or "").partition("\n")[0]
         epilog = "The token comes from STOKER_TOKEN, or from the file STOKER_TOKEN_FILE."
         command = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
