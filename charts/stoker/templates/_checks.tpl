@@ -1,0 +1,56 @@
+{{/* The rules that involve several values, which values.schema.json cannot put into words. */}}
+{{- define "stoker.checks" -}}
+{{- $values := .Values }}
+{{- if not (include "stoker.fullname" . | regexMatch "^[a-z][-a-z0-9]*$") }}
+{{- fail "fullnameOverride is needed: the release's name cannot name a Service, which begins with a letter and has no dot" }}
+{{- end }}
+{{- if ne 3 (len (uniq (list (int $values.ports.control) (int $values.ports.data) (int $values.ports.metrics)))) }}
+{{- fail "ports.control, ports.data and ports.metrics must differ" }}
+{{- end }}
+{{- if gt (include "stoker.executors" . | int) 1024 }}
+{{- fail "resources has over 1024 CPUs, the most executors that a worker runs: is an m missing?" }}
+{{- end }}
+{{- with include "stoker.resource" (list . "memory") }}
+{{- if lt (float64 .) 134217728.0 }}
+{{- fail "resources has under 128Mi of memory, in which no worker runs: is its unit Mi or Gi?" }}
+{{- end }}
+{{- end }}
+{{- $resources := $values.resources | default dict }}
+{{- range $name := list "cpu" "memory" }}
+{{- $request := dig "requests" $name 0 $resources | include "stoker.quantity" | float64 }}
+{{- if gt $request (include "stoker.resource" (list $ $name) | float64) }}
+{{- fail (printf "resources.requests.%s is above resources.limits.%s: set both" $name $name) }}
+{{- end }}
+{{- end }}
+{{- with $values.rollingUpdate }}
+{{- if and (has (toString .maxSurge) (list "0" "0%")) (has (toString .maxUnavailable) (list "0" "0%")) }}
+{{- fail "rollingUpdate.maxSurge and rollingUpdate.maxUnavailable cannot both be 0" }}
+{{- end }}
+{{- end }}
+{{- if le (int $values.progressDeadlineSeconds) (int $values.minReadySeconds) }}
+{{- fail "progressDeadlineSeconds must be above minReadySeconds" }}
+{{- end }}
+{{- with $values.autoscaling }}
+{{- if and .enabled (gt (int .minReplicas) (int .maxReplicas)) }}
+{{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" }}
+{{- end }}
+{{- if and .enabled (not .keda.enabled) (not (include "stoker.resource" (list $ "cpu"))) }}
+{{- fail "autoscaling.enabled needs resources.requests.cpu, of which its target is a percentage" }}
+{{- end }}
+{{- if and .keda.enabled (not .enabled) }}
+{{- fail "autoscaling.keda.enabled needs autoscaling.enabled" }}
+{{- end }}
+{{- end }}
+{{- range $name, $_ := include "stoker.selectorLabels" . | fromYaml }}
+{{- range $value := list "podLabels" "commonLabels" }}
+{{- if hasKey (get $values $value | default dict) $name }}
+{{- fail (printf "%s cannot set %s, by which the workers are selected" $value $name) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- range $values.env }}
+{{- if has .name (list "STOKER_TOKEN" "STOKER_TOKEN_FILE") }}
+{{- fail (printf "env cannot set %s: name a Secret in existingSecret" .name) }}
+{{- end }}
+{{- end }}
+{{- end }}
