@@ -126,9 +126,9 @@ def test_nrrd_volumes_are_padded_and_can_be_cut_back():
     ]
 
 
-@pytest.mark.parametrize("shard", [0, 1])
-def test_dali_callback_is_set_up_once_and_reads_its_shard(shard):
-    output = run("dali_callback", "--shard-id", shard).stdout
+@pytest.mark.parametrize(("shard", "flags"), [(0, []), (1, ["--dali"])])
+def test_dali_callback_is_set_up_once_and_reads_its_shard(shard, flags):
+    output = run("dali_callback", "--shard-id", shard, *flags).stdout
     assert output.count("set-up ran") == 1
     epochs = [ast.literal_eval(batches) for batches in re.findall(r"epoch \d: (.*)", output)]
     orders = [np.random.default_rng(epoch).permutation(32).reshape(2, 4, 4) for epoch in range(2)]
