@@ -105,7 +105,7 @@ def test_dali_passes_a_bare_iteration_without_batch_info(load):
     def count(iteration):
         if iteration >= 2:
             raise StopIteration
-        return np.full((BATCH_SIZE, 1), iteration)
+        return [np.array([iteration, row]) for row in range(BATCH_SIZE)]
 
     loader = load(stoker.Callback(lambda info: count(info.iteration), batch=True), None)
     assert_same(parallel(count, batch=True), loader, [2, 2, 2])
