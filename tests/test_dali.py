@@ -140,6 +140,13 @@ def test_a_batch_that_cannot_be_fed_says_why(load, batch, options, complaint):
         pipeline.run()
 
 
+def test_a_list_of_samples_is_not_taken_for_as_many_outputs(load):
+    loader = load([ragged(index) for index in range(3)], 2, collate="list", workers=0)
+    assert epoch_of(pipeline_of(loader, 2, num_outputs=1))[-1] == [[ragged(2).tolist()]]
+    with pytest.raises(stoker.StokerError, match="holds one array or list, and num_outputs is 2"):
+        pipeline_of(loader, 2, num_outputs=2).run()
+
+
 def test_a_list_of_stacked_leaves_is_not_taken_for_a_list_of_samples(load):
     pipeline = pipeline_of(load([[image(0), image(1)]] * 2, 2, workers=0), 2)
     with pytest.raises(stoker.StokerError, match="Pass num_outputs=2"):

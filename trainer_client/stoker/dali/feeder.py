@@ -39,7 +39,7 @@ class Feeder:
         state = self._loader.state_dict()
         batch = self._next()
         try:
-            fed = self._outputs.of(batch, stacked=self._stacked())
+            fed = self._outputs.of(batch, self._collate())
         except Unfit as error:
             raise StokerError(
                 f"loader {show(self._name)} gave a batch that DALI cannot take: {error}"
@@ -99,9 +99,9 @@ class Feeder:
         self._taken += 1
         return batch
 
-    def _stacked(self) -> bool:
-        """Whether every array in a batch has a row for each sample, so that a list of them is nesting."""
+    def _collate(self) -> str | None:
+        """The built-in collate that makes the batches, if one does."""
         reader = self._loader._reader
         options, info = reader.options, reader.feed.info
         whole = info is not None and info.kind is Kind.CALLBACK and info.whole
-        return options.collate in ("stack", "pad", "concat") and options.batch_size is not None and not whole
+        return None if whole or options.batch_size is None or callable(options.collate) else options.collate

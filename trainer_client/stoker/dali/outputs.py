@@ -13,6 +13,7 @@ from stoker_protocol.tree import node_of, split
 
 Output = Array | list[Array]
 
+_SHOWN = 20  # names in an error
 _CHOOSE = "name the ones that you want with outputs=(...)"
 
 
@@ -35,9 +36,9 @@ class Outputs:
             raise ValueError(f"num_outputs={count} conflicts with the {len(names)} outputs that are named")
         self.count, self._names = len(names), list(map(str, names))
 
-    def of(self, batch: Any, *, stacked: bool) -> Output | list[Output]:
-        """With `stacked`, a list of arrays is nesting. Otherwise it holds one array for each sample."""
-        leaves = self._choose(batch, stacked)
+    def of(self, batch: Any, collate: str | None) -> Output | list[Output]:
+        """`collate` is the built-in one that made the batch, or None if the user's code did."""
+        leaves = self._choose(batch, collate)
         outputs = []
         for name, leaf in leaves:
             try:
@@ -56,13 +57,14 @@ class Outputs:
             )
         return outputs[0] if self.count is None else outputs
 
-    def _choose(self, batch: Any, stacked: bool) -> list[tuple[str, Any]]:
-        # As in DALI, a batch that is a list holds the outputs if there is a num_outputs.
-        listed = type(batch) is list and not stacked and len(batch) == self.count
-        leaves = list(_leaves(tuple(batch) if listed else batch, "", stacked))
+    def _choose(self, batch: Any, collate: str | None) -> list[tuple[str, Any]]:
+        if type(batch) is list and collate is None and self.count is not None:
+            batch = tuple(batch)  # as in DALI, this list holds outputs and not samples
+        leaves = list(_leaves(batch, "", stacked=collate not in (None, "list")))
         if self._names is None and len(leaves) == (self.count or 1):
             return leaves
-        has = show([name for name, _ in leaves]) if any(name for name, _ in leaves) else "one array or list"
+        names = ", ".join(show(name) for name, _ in leaves[:_SHOWN]) + ", ..." * (len(leaves) > _SHOWN)
+        has = "one array or list" if names == "''" else f"[{names}]"
         if self._names is None:
             advice = f"Pass num_outputs={len(leaves)}, or {_CHOOSE}" if leaves else "Return some arrays"
             raise Unfit(f"it holds {has}, and num_outputs is {self.count}. {advice}")
@@ -94,6 +96,7 @@ def _leaves(value: Any, name: str, stacked: bool) -> Iterator[tuple[str, Any]]:
 
 
 def _is_nesting(items: list[Any], stacked: bool) -> bool:
+    """Or else it has an item for each sample. In a stacked batch, each array has all the samples."""
     classes: set[type] = set(map(type, items))
     return any(node_of(cls) or (stacked and cls is np.ndarray) for cls in classes)
 
