@@ -17,6 +17,9 @@ WHOLE_BATCH = -2
 COLLATING = -3
 REOPENING = -4
 
+# How a Notice begins that tells of set-up's progress.
+SET_UP_IS = "set-up is "
+
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from stoker import reports
 from stoker.connection import Connection
-from stoker.logs import log
+from stoker.logs import log, logger
 from stoker.receiver.messages import (
     Cursor,
     Delivery,
@@ -21,16 +21,19 @@ from stoker.receiver.messages import (
     ToReceiver,
     Waiting,
     Why,
-    waited_seconds,
+    waiting,
 )
+from stoker.status_line import StatusLine
 from stoker.supplier import Supplier
 from stoker_protocol.arguments import show
 from stoker_protocol.channel import Hangup
 from stoker_protocol.errors import StokerError
-from stoker_protocol.messages import Broken, Notice, Ready, SourceInfo
+from stoker_protocol.messages import SET_UP_IS, Broken, Notice, Ready, SourceInfo
 
 LONG_WAIT = 10.0
 _ANSWER_SECONDS = 1.0
+_STATUS_AFTER_SECONDS = 1.0
+_STATUS_SECONDS = 0.25
 _REPORT_SECONDS = 0.002  # how long a wait may leave the receiver behind on what was taken
 # How long one call may draw keys while it has a batch to return, or nothing to wait for.
 _DRAW_SECONDS = 0.0002
@@ -62,10 +65,9 @@ class Feed:
         self._unreported = 0
         self._failure: Callable[[], StokerError] | None = None
         self._answer: Waiting | None = None
-
-    @property
-    def waited(self) -> float:
-        return waited_seconds(self._leases.gauges)
+        self._status = StatusLine()
+        self._cold = True  # nothing has been delivered yet
+        self._set_up_step = ""
 
     @property
     def window(self) -> int:
@@ -99,13 +101,8 @@ class Feed:
         if not inbox and self.connection.wait(0):
             self._read()
         if not inbox:
-            gauges = self._leases.gauges
-            started = gauges[Gauge.WAITING_SINCE] = time.monotonic_ns()
-            try:
+            with waiting(self._leases.gauges):
                 self._wait(lambda: bool(inbox), math.inf)
-            finally:
-                gauges[Gauge.WAITING_SINCE] = 0
-                gauges[Gauge.WAITED] += time.monotonic_ns() - started
         self._head = None
         delivery = inbox.popleft()
         after = delivery.after
@@ -166,25 +163,47 @@ class Feed:
         started = time.monotonic()
         ask_at, answer_by = started + LONG_WAIT, math.inf
         report_at = started + _REPORT_SECONDS * bool(self._unreported)
-        while not done():
-            self.check()
-            now = time.monotonic()
-            if now >= report_at:
-                report_at = math.inf
-                self.report()
-            wake_at = min(deadline, ask_at, answer_by, report_at)
-            if self.connection.wait(0 if self._supply(0) else max(1e-3, wake_at - now)):
-                self._read()
-            elif (now := time.monotonic()) >= deadline:
-                raise TimeoutError(f"loader {show(self._name)} is not ready yet")
-            elif now >= ask_at:
-                self._answer, ask_at = None, now + max(LONG_WAIT, min(now - started, 30 * LONG_WAIT))
-                answer_by = now + min(_ANSWER_SECONDS, LONG_WAIT * 10) if answer_by == math.inf else answer_by
-                self._send(Why())
-            if answer_by != math.inf and (self._answer or now >= answer_by):
-                reason = reports.reason_for_wait(self._answer, self._settings.recipe, self.info)
-                log(logging.WARNING, self._name, f"has waited {now - started:.0f} s for {reason}")
-                answer_by = math.inf
+        draw_at = started + _STATUS_AFTER_SECONDS if self._status.enabled and self._cold else math.inf
+        try:
+            while not done():
+                self.check()
+                now = time.monotonic()
+                if now >= report_at:
+                    report_at = math.inf
+                    self.report()
+                if now >= draw_at:
+                    draw_at = now + _STATUS_SECONDS
+                    self._status.show(f"loader {show(self._name)}: {now - started:.0f} s, {self._stage()}")
+                    self._send(Why())
+                wake_at = min(deadline, ask_at, answer_by, report_at, draw_at)
+                if self.connection.wait(0 if self._supply(0) else max(1e-3, wake_at - now)):
+                    self._read()
+                elif time.monotonic() >= deadline:
+                    raise TimeoutError(f"loader {show(self._name)} is not ready yet")
+                if (now := time.monotonic()) >= ask_at and not done():
+                    self._answer, ask_at = None, now + max(LONG_WAIT, min(now - started, 30 * LONG_WAIT))
+                    answer_by = min(answer_by, now + min(_ANSWER_SECONDS, LONG_WAIT * 10))
+                    self._send(Why())
+                if answer_by != math.inf and (self._answer or now >= answer_by):
+                    self._log(logging.WARNING, f"has waited {now - started:.0f} s for {self._reason()}")
+                    answer_by = math.inf
+        finally:
+            self._status.clear()
+
+    def _reason(self) -> str:
+        return reports.reason_for_wait(self._answer, self._settings.recipe, self.info, self._set_up_step)
+
+    def _stage(self) -> str:
+        if self._answer and self._answer.outage:
+            return f"waiting for {self._reason()}"
+        if self.info:
+            return "making the first batch"
+        return self._set_up_step or "shipping and setting up the source"
+
+    def _log(self, level: int, text: str) -> None:
+        if logger.isEnabledFor(level):
+            self._status.clear()
+            log(level, self._name, text)
 
     def _read(self) -> None:
         head, self._head = self._head, None
@@ -195,6 +214,7 @@ class Feed:
             self._hung_up()
         for message in messages:
             if isinstance(message, Delivery):
+                self._cold = False
                 (self._inbox.append if message.run == self._run else self.discard)(message)
             elif isinstance(message, Ready):
                 self.info = message.info
@@ -202,7 +222,9 @@ class Feed:
             elif isinstance(message, Broken):
                 self._broken(message)
             elif isinstance(message, Notice):
-                log(message.level, self._name, message.text)
+                if message.level == logging.DEBUG and SET_UP_IS in message.text:
+                    self._set_up_step = message.text
+                self._log(message.level, message.text)
             else:
                 self._answer = message
         self._head = head

@@ -8,6 +8,10 @@ logger = logging.getLogger("stoker")
 
 
 def log(level: int, name: str, text: str) -> None:
-    if not text.isprintable():
-        text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-    logger.log(level, "loader %s: %s", show(name), text)
+    logger.log(level, "loader %s: %s", show(name), printable(text))
+
+
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -99,6 +99,10 @@ class Options:
         return not self.workers and not self.cluster
 
     @property
+    def transport(self) -> str:
+        return "zmq" if self.cluster and not self.cluster.settings.address.startswith("ipc:") else "shm"
+
+    @property
     def sampled(self) -> bool:
         return self.sampler is not None or self.batch_sampler is not None
 

@@ -35,13 +35,13 @@ class Reader:
         self.progress = Progress(
             options.steps, lambda batch: self._outline.cursor_at(batch, self._source_info)
         )
-        self.tally = Tally()
         self._owner = os.getpid()
         self._behind_error: Place | None = None  # where next() goes on after a SampleError
         self._redraw = False  # keys that were drawn before a state was loaded do not count
         self._stuck: SampleError | None = None
         self._unchecked: state.Origin | None = None  # of a state that was loaded before set-up had ended
         self._connect(None)
+        self.tally = Tally(options.name, self.feed.connection.leases, self._connected_at)
 
     def check(self) -> None:
         if os.getpid() != self._owner:
@@ -54,8 +54,7 @@ class Reader:
     def refresh(self) -> None:
         old = self.feed
         self._connect(self._outline)
-        self.tally.earlier_wait_seconds += old.waited
-        self.tally.earlier_restarts += old.connection.leases.gauges[Gauge.RESTARTS]
+        self.tally.follow(self.feed.connection.leases)
         self._stuck = None
         old.connection.close()
 
@@ -143,10 +142,12 @@ class Reader:
         feed, tally = self.feed, self.tally
         gauges = feed.connection.leases.gauges
         ready_at = gauges[Gauge.READY_AT]
+        reading, verdict = tally.reading(), tally.verdict()
         return {
             "name": self.options.name,
             "workers": self.options.workers,
             "start": feed.connection.start,
+            "transport": self.options.transport,
             "epoch": self.progress.epoch,
             "batches": tally.batches,
             "samples": tally.samples,
@@ -154,14 +155,18 @@ class Reader:
             "skipped": tally.skipped,
             "replaced": tally.replaced,
             "repeated": tally.repeated,
-            "wait_seconds": tally.earlier_wait_seconds + feed.waited,
+            "wait_seconds": reading.waited,
+            "network_wait_seconds": reading.for_network,
+            "device_wait_seconds": reading.for_device,
+            "wait_share": verdict.wait_share,
+            "limit": verdict.limit,
             "setup_seconds": ready_at / 1e9 - self._connected_at if ready_at else None,
             "first_batch_seconds": tally.first_batch_seconds,
             "prefetch": feed.window,
             "ready": 0 if feed.closed else feed.ready,
             "memory": self.options.memory,
             "ring_bytes": 0 if feed.closed else gauges[Gauge.RING_BYTES],
-            "restarts": tally.earlier_restarts + gauges[Gauge.RESTARTS],
+            "restarts": tally.total(Gauge.RESTARTS),
         }
 
     def _connect(self, earlier: Outline | None) -> None:
@@ -186,11 +191,7 @@ class Reader:
         except Exception as error:
             fault = fault_of(error, "is the first of a batch that the trainer cannot unpickle:")
             raise self._error(delivery, fault, error) from error
-        if not tally.batches:
-            tally.first_batch(feed.waited)
-        elif feed.info and feed.info.streams == 1 and self.options.workers > 1:
-            tally.advise_on_one_stream(self.options.name, feed.waited, self.options.workers)
-        tally.batches += 1
+        tally.count_batch(self.options.workers - 1 if feed.info and feed.info.streams == 1 else 0)
         tally.samples += delivery.count
         tally.bytes += delivery.size
         tally.repeated += delivery.repeated

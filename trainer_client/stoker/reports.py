@@ -38,13 +38,14 @@ def sample_error(
     return error
 
 
-def reason_for_wait(answer: Waiting | None, recipe: Recipe, info: SourceInfo | None) -> str:
+def reason_for_wait(answer: Waiting | None, recipe: Recipe, info: SourceInfo | None, set_up_step: str) -> str:
     if answer is None:
         return "its receiver process, which does not answer. Is it stopped, or is the machine swapping?"
     if answer.outage:
         return f"a worker: {answer.where}"
     if info is None:
-        return "set-up: the source's imports, pickling or Factory, or worker_init"
+        now = f" ({set_up_step}; `stoker profile` shows where its time goes)" if set_up_step else ""
+        return f"set-up: the source's imports, pickling or Factory, or worker_init{now}"
     order, where = answer.order, answer.where and f" on {answer.where}"
     if order is None:
         return "an executor: they are starting, or busy with other loaders' samples"

@@ -19,7 +19,7 @@ from stoker_protocol.exits import cause_of_death
 from stoker_protocol.faults import fault_of
 from stoker_protocol.messages import Broken, Exited, Fault, Fork, Forkable, Notice, SettingUp, ToTemplate
 from stoker_protocol.sources import Job
-from stoker_worker import executor, inheritance, lifetime, native_threads, note, setup, survivors
+from stoker_worker import commentary, executor, inheritance, lifetime, native_threads, note, setup, survivors
 from stoker_worker.setup import Prepared
 
 # What the child writes in its note's row.
@@ -46,7 +46,8 @@ def run(server: Channel[ToTemplate], prepare: Callable[[], Prepared]) -> None:
         note.dump_stack_on_death(fd)
         server.send(SettingUp(os.getpid()))
         sockets = survivors.sockets()
-        prepared = _prepared(server, prepare)
+        with commentary.running(server.send):
+            prepared = _prepared(server, prepare)
         if prepared is None:
             phase.words[note.ROW] = _REPORTED
         elif left := survivors.left_by_set_up(sockets):

@@ -7,7 +7,17 @@ from collections.abc import Callable
 from typing import Protocol
 
 from stoker.receiver import rules
-from stoker.receiver.messages import Gauge, Seek, Settings, Supply, Took, ToReceiver, ToTrainer, Waiting
+from stoker.receiver.messages import (
+    Gauge,
+    Seek,
+    Settings,
+    Supply,
+    Took,
+    ToReceiver,
+    ToTrainer,
+    Waiting,
+    waited_seconds,
+)
 from stoker.receiver.plans import Counted, Supplied
 from stoker.receiver.scheduler import Scheduler
 from stoker.receiver.streams import StreamScheduler
@@ -53,6 +63,8 @@ class Intake:
         self._ring = self._file.books
         self._gauges = shared_memory.map_file(ring_fd, shared_memory.PAGE).cast("q")
         self._supplied = Supplied()
+        self._transferring = False
+        self._waited = 0.0  # by the trainer, when that was noted
         self._early: list[ToReceiver] = []  # from before the end of set-up
 
     def from_trainer(self, message: ToReceiver) -> None:
@@ -93,6 +105,13 @@ class Intake:
             self._gauges[Gauge.RESTARTS] = scheduler.restarts
         else:
             scheduler.returned(report.task)
+
+    def note_transfer(self, transferring: bool) -> None:
+        """Call it whenever results may have begun or ceased to be under way."""
+        waited = waited_seconds(self._gauges)
+        if self._transferring and waited > self._waited:
+            self._gauges[Gauge.WAITED_FOR_NETWORK] += int((waited - self._waited) * 1e9)
+        self._transferring, self._waited = transferring, max(waited, self._waited)
 
     def room_for(self, task: int, size: int) -> Slot:
         """For a blob that outgrew what its task had."""

@@ -1,7 +1,9 @@
 """The messages between the training process and its receiver."""
 
+import contextlib
 import enum
 import time
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -66,15 +68,30 @@ class Gauge(enum.IntEnum):
     RING_BYTES = 3
     RESTARTS = 4
     READY_AT = 5  # time.monotonic_ns
-    # The trainer writes these two:
-    WAITED = 6  # nanoseconds that next() has waited for batches, without the wait that is going on
-    WAITING_SINCE = 7  # time.monotonic_ns, or 0
+    WAITED_FOR_NETWORK = 6  # the part of WAITED in which results were under way
+    # The trainer writes these:
+    WAITED = 7  # nanoseconds that next() has waited for batches, without the wait that is going on
+    WAITING_SINCE = 8  # time.monotonic_ns, or 0
+    WAITED_FOR_DEVICE = 9  # the part of WAITED in which too many copies were running
+    LATE_COPIES = 10  # see bottleneck.Reading
 
 
 def waited_seconds(gauges: memoryview) -> float:
     """With the wait that is going on. Read as a wait ends, it may leave that one out."""
     waited, since = gauges[Gauge.WAITED], gauges[Gauge.WAITING_SINCE]
     return (waited + (time.monotonic_ns() - since if since else 0)) / 1e9
+
+
+@contextlib.contextmanager
+def waiting(gauges: memoryview, *parts: Gauge) -> Iterator[None]:
+    """The trainer's side of `waited_seconds`."""
+    started = gauges[Gauge.WAITING_SINCE] = time.monotonic_ns()
+    try:
+        yield
+    finally:
+        gauges[Gauge.WAITING_SINCE], waited = 0, time.monotonic_ns() - started
+        for gauge in Gauge.WAITED, *parts:
+            gauges[gauge] += waited
 
 
 class OpenJob(Record):

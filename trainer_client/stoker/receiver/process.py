@@ -123,6 +123,8 @@ class _Connection:
         if self._link.closed:
             return
         (self._fleet or self._intake).advance()
+        if self._fleet:
+            self._intake.note_transfer(self._fleet.transferring)
         scheduler = self._intake.scheduler
         if scheduler and not self._watching and (number := scheduler.held_up_by()) is not None:
             self._watching = True

@@ -1,0 +1,65 @@
+"""What has limited a loader over the last seconds, told from readings of its counters. No I/O."""
+
+from collections import deque
+from typing import NamedTuple
+
+WINDOW_SECONDS = 5.0
+READING_SECONDS = 0.5
+_NEGLIGIBLE_WAIT = 0.05
+# Bytes are under way for part of any wait on a cluster. Only a link that is hardly ever idle is the limit.
+_SATURATED = 0.75
+_STARVED_SHARE = 0.25
+_STARVED_SECONDS = 10.0
+
+
+class Reading(NamedTuple):
+    """Totals since the loader was made."""
+
+    time: float
+    waited: float  # seconds, with the next two
+    for_network: float
+    for_device: float
+    batches: int
+    late_copies: int  # begun a step ahead, and still not ended at their batch's turn
+
+
+class Verdict(NamedTuple):
+    limit: str | None = None
+    wait_share: float | None = None
+
+
+class Bottleneck:
+    """Start-up is left out: the first reading is taken with the first batch."""
+
+    def __init__(self) -> None:
+        self._readings: deque[Reading] = deque(maxlen=round(WINDOW_SECONDS / READING_SECONDS))
+        self._fed_at = 0.0
+        self._told: set[str | None] = set()
+
+    def note(self, reading: Reading) -> Verdict | None:
+        """A verdict, once for each limit, if the trainer has now starved for long."""
+        verdict = self.verdict(reading)
+        readings = self._readings
+        readings.append(reading)
+        while len(readings) > 2 and reading.time - readings[1].time > WINDOW_SECONDS:
+            readings.popleft()
+        if (verdict.wait_share or 0) < _STARVED_SHARE:
+            self._fed_at = reading.time
+        elif reading.time - self._fed_at >= _STARVED_SECONDS and verdict.limit not in self._told:
+            self._told.add(verdict.limit)
+            return verdict
+        return None
+
+    def verdict(self, now: Reading) -> Verdict:
+        """Any thread may call it."""
+        first = next(iter(self._readings.copy()), now)
+        seconds, waited, network, device, batches, late = (b - a for a, b in zip(first, now, strict=True))
+        if seconds <= 0:
+            return Verdict()
+        share = min(1.0, max(0.0, waited / seconds))
+        if share < _NEGLIGIBLE_WAIT:
+            # The GPU may wait for a copy while next() does not.
+            return Verdict("device" if late > batches / 2 else "trainer", share)
+        if device > waited / 2:
+            return Verdict("device", share)
+        return Verdict("network" if network > _SATURATED * (waited - device) else "workers", share)
