@@ -134,4 +134,4 @@ def _dtype(dtypes: set[np.dtype[Any]]) -> np.dtype[Any]:
             raise Unfit(
                 f"has dtype {dtype}. Convert it to bool, an integer type, or float16, float32 or float64"
             )
-    return np.result_type(*dtypes).newbyteorder("=")
+    return np.result_type(*dtypes)  # in this machine's byte order
