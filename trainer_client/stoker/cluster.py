@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn, Self
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from stoker import reports, runtime
 from stoker.logs import log
@@ -25,6 +25,7 @@ from stoker_protocol.errors import AuthError, ClusterError
 from stoker_protocol.messages import Notice
 
 _LONG_WAIT_SECONDS = 10.0
+_POD_TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ def target_of(
     modules = tuple(arguments.text("each of ship", getattr(module, "__name__", module)) for module in ship)
     if missing := [module for module in modules if not user_code.exists(module)]:
         raise ValueError(f"ship names {show(missing[0])}, which cannot be imported here")
+    service = addresses.service_of(address)
     settings = ClusterSettings(
         address=str(places[0]) if scheme == "ipc" else address.strip(),
         encrypt=arguments.flag("encrypt", encrypt),
@@ -89,7 +91,33 @@ def target_of(
         raise AuthError(
             f"the cluster {address} needs its token: pass token=, or set STOKER_TOKEN or STOKER_TOKEN_FILE"
         )
+    if service:
+        settings = replace(settings, address=service._replace(kubeconfig=_kubeconfig_for(service)).pinned)
     return Target(settings, modules)
+
+
+def _kubeconfig_for(service: addresses.Service) -> str:
+    """It is chosen here, since the receiver may have started before KUBECONFIG was set."""
+    if not user_code.exists("kubernetes"):
+        raise ClusterError(
+            f"the cluster {service} needs the kubernetes package: install Stoker with its k8s extra, or use "
+            f"{service.by_dns}, which needs no package"
+        )
+    named = os.environ.get("KUBECONFIG")
+    if not named and os.environ.get("KUBERNETES_SERVICE_HOST") and os.path.exists(_POD_TOKEN):
+        return ""
+    paths = [os.path.expanduser(path) for path in (named or "~/.kube/config").split(os.pathsep) if path]
+    if found := [os.path.abspath(path) for path in paths if os.path.exists(path)]:
+        return os.pathsep.join(found)
+    missing = (
+        f"KUBECONFIG names {show(named)}, which does not exist"
+        if named
+        else "there is no KUBECONFIG, no ~/.kube/config, and no token of a pod's service account "
+        "(see automountServiceAccountToken)"
+    )
+    raise ClusterError(
+        f"the cluster {service} cannot be looked up: {missing}. In a pod, {service.by_dns} needs none"
+    )
 
 
 def connect(
@@ -105,7 +133,8 @@ def connect(
     """Returns once one worker has answered. docs/cluster.md has the details.
 
     Args:
-        address: `tcp://host:port[,host:port]`, `dns://name:port` or `ipc://path`; else `STOKER_ADDRESS`.
+        address: `tcp://host:port[,host:port]`, `dns://name:port`, `k8s://namespace/service` or `ipc://path`;
+            else `STOKER_ADDRESS`.
         token: By default `STOKER_TOKEN`, or the content of the file `STOKER_TOKEN_FILE`.
         transport: How batches travel between machines.
         encrypt: Encrypt batches too, and not only code and control.
@@ -143,7 +172,7 @@ class Cluster:
 
     @property
     def address(self) -> str:
-        return self._target.settings.address
+        return addresses.shown(self._target.settings.address)
 
     def workers(self) -> list[WorkerInfo]:
         """Those that answer, by address."""

@@ -7,15 +7,15 @@
 {{- if ne 3 (len (uniq (list (int $values.ports.control) (int $values.ports.data) (int $values.ports.metrics)))) }}
 {{- fail "ports.control, ports.data and ports.metrics must differ" }}
 {{- end }}
-{{- if gt (include "stoker.executors" . | int) 1024 }}
-{{- fail "resources has over 1024 CPUs, the most executors that a worker runs: is an m missing?" }}
-{{- end }}
-{{- with include "stoker.resource" (list . "memory") }}
-{{- if lt (float64 .) 134217728.0 }}
-{{- fail "resources has under 128Mi of memory, in which no worker runs: is its unit Mi or Gi?" }}
-{{- end }}
-{{- end }}
 {{- $resources := $values.resources | default dict }}
+{{- range $kind, $amounts := pick $resources "requests" "limits" }}
+{{- if gt (include "stoker.quantity" ($amounts.cpu | default 1) | float64) 1024.0 }}
+{{- fail (printf "resources.%s.cpu is over 1024, the most executors that a worker runs: is an m missing?" $kind) }}
+{{- end }}
+{{- if lt (include "stoker.quantity" ($amounts.memory | default "128Mi") | float64) 134217728.0 }}
+{{- fail (printf "resources.%s.memory is under 128Mi, in which no worker runs: is its unit Mi or Gi?" $kind) }}
+{{- end }}
+{{- end }}
 {{- range $name := list "cpu" "memory" }}
 {{- $request := dig "requests" $name 0 $resources | include "stoker.quantity" | float64 }}
 {{- if gt $request (include "stoker.resource" (list $ $name) | float64) }}

@@ -20,10 +20,6 @@ roleRef:
 subjects:
   {{- with .Values.rbac.subjects }}
   {{- toYaml . | nindent 2 }}
-  {{- /* For `helm test`. */}}
-  - kind: ServiceAccount
-    name: {{ include "stoker.serviceAccountName" $ | quote }}
-    namespace: {{ $.Release.Namespace | quote }}
   {{- else }}
   {{- range include "stoker.trainerNamespaces" . | fromJsonArray }}
   - apiGroup: rbac.authorization.k8s.io

@@ -16,15 +16,15 @@ spec:
     nodeAffinity:
       {{- toYaml . | nindent 6 }}
   {{- end }}
-  automountServiceAccountToken: {{ .Values.rbac.create | default false }}
+  automountServiceAccountToken: false
   restartPolicy: Never
   containers:
     - name: trainer
       image: {{ include "stoker.image" . | quote }}
       imagePullPolicy: {{ .Values.image.pullPolicy }}
       command: {{ toJson .Values.command }}
-      {{- /* It fetches batches from each worker, and checks their bytes. */}}
-      args: [connect, --timeout=30, {{ include "stoker.address" . | quote }}]
+      {{- /* It fetches batches from each worker, and checks their bytes. dns:// works in any image. */}}
+      args: [connect, --timeout=30, {{ include "stoker.dnsAddress" . | quote }}]
       env:
         - name: STOKER_TOKEN
           valueFrom:

@@ -1,12 +1,15 @@
 """The pods of one cluster. Only those that some user wants are dialled."""
 
-import socket
+import time
 from collections.abc import Iterable
 from typing import Protocol
 
 import xxhash
 
 from stoker.receiver.messages import ClusterSettings
+from stoker.receiver.remote.dns_finder import DnsFinder
+from stoker.receiver.remote.finding import Finder, Finding
+from stoker.receiver.remote.line import Problem
 from stoker.receiver.remote.pod import Pod
 from stoker_protocol import addresses
 from stoker_protocol.addresses import Place
@@ -14,8 +17,12 @@ from stoker_protocol.loop import Loop
 from stoker_protocol.messages import Broken, Fault
 
 FIRST_SUBSET = 16
-_LOOK_UP_SECONDS = 2.0
 _PROBLEMS_SHOWN = 5
+_UNREACHED_SECONDS = 2.0
+_POD_ADVICE = (
+    "Pod addresses are usually routed only inside their Kubernetes cluster, and the chart's NetworkPolicy "
+    "admits only its own namespace and allowedNamespaces"
+)
 
 
 class User(Protocol):
@@ -33,6 +40,15 @@ def subset(places: list[Place], salt: str, size: int) -> list[Place]:
     return sorted(places, key=lambda place: xxhash.xxh64_intdigest(f"{salt} {place}".encode()))[:size]
 
 
+def _finder_for(address: str) -> Finder | None:
+    if service := addresses.service_of(address):
+        from stoker.receiver.remote.k8s_finder import K8sFinder
+
+        return K8sFinder(service)
+    scheme, places = addresses.parse("address", address)
+    return DnsFinder(places[0]) if scheme == "dns" else None
+
+
 class Members:
     def __init__(self, loop: Loop, settings: ClusterSettings) -> None:
         self.settings = settings
@@ -40,12 +56,13 @@ class Members:
         self.users: list[User] = []
         self.ever_up = False
         self._loop = loop
-        address = addresses.parse("address", settings.address)
-        self.places: list[Place] = [] if address.scheme == "dns" else list(address.places)
-        self._unresolved: str | None = None
-        self._looked_up = address.scheme != "dns"
-        if address.scheme == "dns":
-            loop.soon(lambda: self._look_up(address.places[0]))
+        self._finder = _finder_for(settings.address)
+        self.places = [] if self._finder else list(addresses.parse("address", settings.address).places)
+        self._names: dict[Place, str] = {}
+        self._unresolved: Problem | None = None
+        self._looked_up = self._finder is None
+        self._down_since: dict[Pod, float] = {}
+        loop.soon(self._look_up)
 
     def join(self, user: User) -> None:
         self.users.append(user)
@@ -54,6 +71,8 @@ class Members:
     def leave(self, user: User) -> None:
         self.users.remove(user)
         self.review()
+        if self._finder and not self.users:
+            self._finder.close()
 
     def review(self) -> None:
         """Call it when what a user wants has changed."""
@@ -61,7 +80,8 @@ class Members:
         for place in self.pods.keys() - wanted:
             self.pods.pop(place).close()
         for place in wanted - self.pods.keys():
-            self.pods[place] = Pod(self._loop, place, self.settings, self._changed)
+            pod = self.pods[place] = Pod(self._loop, place, self.settings, self._changed)
+            self._down_since[pod] = time.monotonic()
 
     @property
     def settled(self) -> bool:
@@ -71,51 +91,62 @@ class Members:
     @property
     def refused(self) -> bool:
         """Whether waiting for a first pod is pointless."""
-        problems = [pod.problem for pod in self.pods.values()]
+        problems = [pod.problem for pod in self.pods.values()] or [self._unresolved]
         return not self.ever_up and all(problems) and any(each and each.kind != "later" for each in problems)
 
     def problems(self) -> list[str]:
-        found = [f"{pod} {pod.problem.text}" for pod in self.pods.values() if pod.problem]
-        for pod in self.pods.values():
-            if not pod.problem and (not pod.welcome or pod.quiet or pod.draining):
+        found = [self._unresolved.text] if self._unresolved else []
+        if self._names and self.pods and not (found or self.ever_up or self.refused):
+            found.append(f"none of its {len(self._names)} ready pod(s) can be reached. {_POD_ADVICE}")
+        for pod in sorted(self.pods.values(), key=lambda pod: not pod.problem):
+            who = f"{pod} (pod {name})" if (name := self._names.get(pod.place)) else str(pod)
+            if pod.problem:
+                found.append(f"{who} {pod.problem.text}")
+            elif not pod.welcome or pod.quiet or pod.draining:
                 silent = "does not answer: it is frozen or down, behind a firewall, or not a Stoker worker"
-                found.append(f"{pod} {'is draining' if pod.draining else silent}")
-        return [self._unresolved, *found] if self._unresolved else found
+                found.append(f"{who} {'is draining' if pod.draining else silent}")
+        return found
 
     def failure(self, what: str) -> Broken:
         """`what` goes on a sentence that begins with the cluster."""
         problems = self.problems()
         more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
-        text = f"the cluster {self.settings.address} {what}: {'; '.join(problems[:_PROBLEMS_SHOWN] + more)}"
-        auth = any(pod.problem and pod.problem.kind == "auth" for pod in self.pods.values())
-        return Broken(Fault(text), "auth" if auth else "cluster")
+        reasons = "; ".join(problems[:_PROBLEMS_SHOWN] + more) or "its workers have not been looked up yet"
+        text = f"the cluster {addresses.shown(self.settings.address)} {what}: {reasons}"
+        causes = [self._unresolved, *(pod.problem for pod in self.pods.values())]
+        return Broken(
+            Fault(text), "auth" if any(each and each.kind == "auth" for each in causes) else "cluster"
+        )
 
     def _changed(self, pod: Pod | None) -> None:
         self.ever_up = self.ever_up or bool(pod and pod.welcome)
+        if pod:
+            self._note_if_unreached(pod)
         for user in list(self.users):
             if user in self.users:
                 user.changed(pod)
 
-    def _look_up(self, name: Place) -> None:
-        def resolve() -> list[Place] | str:
-            try:
-                found = socket.getaddrinfo(name.host, name.port, type=socket.SOCK_STREAM)
-            except (OSError, UnicodeError) as error:
-                return f"the name {name.host} does not resolve ({error}): is it misspelt, or no worker ready?"
-            # A worker with both kinds of address would count twice.
-            family = min(entry[0] for entry in found)
-            return sorted({Place(str(entry[4][0]), name.port) for entry in found if entry[0] == family})
+    def _note_if_unreached(self, pod: Pod) -> None:
+        """A pod that Kubernetes keeps calling ready is not just restarting, so loaders should warn of it."""
+        if pod.problem is None or self.pods.get(pod.place) is not pod:
+            self._down_since.pop(pod, None)
+            return
+        down_for = time.monotonic() - self._down_since.setdefault(pod, time.monotonic())
+        listed = pod.place in self._names and not self._unresolved
+        if listed and self.ever_up and pod.problem.kind == "later" and down_for > _UNREACHED_SECONDS:
+            text = f"is ready for Kubernetes but cannot be reached from here. It {pod.problem.text}"
+            pod.problem = Problem(text, "unreached")
 
-        def resolved(found: list[Place] | str) -> None:
-            if not self.users:
-                return
-            self._loop.later(_LOOK_UP_SECONDS if self.places else 0.5, lambda: self._look_up(name))
-            self._looked_up = True
-            if isinstance(found, str):
-                self._unresolved = found  # and keep the pods: they may be healthier than the name server
-            else:
-                self._unresolved, self.places = None, found
-            self.review()
-            self._changed(None)
+    def _look_up(self) -> None:
+        if self._finder:
+            self._loop.in_thread(self._finder.next, self._found)
 
-        self._loop.in_thread(resolve, resolved)
+    def _found(self, finding: Finding) -> None:
+        if not self.users:
+            return
+        self._look_up()
+        self._looked_up, self._unresolved = True, finding.problem
+        if finding.places is not None:
+            self.places, self._names = finding.places, finding.names or {}
+        self.review()
+        self._changed(None)

@@ -1,0 +1,229 @@
+"""What the chart renders and refuses. e2e/ installs it."""
+
+import argparse
+import functools
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+import stoker
+from stoker.cli import worker
+from stoker_protocol import addresses
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "charts/stoker"
+EVERYTHING = yaml.safe_load(Path(__file__).with_name("everything.yaml").read_text())
+
+
+def run(program, *arguments, stdin=""):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not installed")
+    return subprocess.run([program, *arguments], input=stdin, capture_output=True, text=True)
+
+
+@functools.cache
+def template(values, release="stoker"):
+    return run("helm", "template", release, CHART, "--namespace=ml", "--values=-", stdin=values)
+
+
+def render(release="stoker", **values):
+    """The objects by their kind."""
+    result = template(json.dumps(values), release)
+    assert result.returncode == 0, result.stderr
+    return {each["kind"]: each for each in yaml.load_all(result.stdout, yaml.SafeLoader) if each}
+
+
+def pod_of(objects):
+    spec = objects["Deployment"]["spec"]["template"]["spec"]
+    return spec, spec["containers"][0]
+
+
+def flags_of(objects):
+    parser = argparse.ArgumentParser()
+    worker.add_arguments(parser)
+    return parser.parse_args(pod_of(objects)[1]["args"][1:])
+
+
+@pytest.mark.parametrize("values", ["charts/stoker", "tests/chart", "examples/kubernetes"])
+def test_helm_lint_is_content(values):
+    file = ROOT / values / ("everything.yaml" if values == "tests/chart" else "values.yaml")
+    result = run("helm", "lint", "--strict", CHART, "--values", file)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_hadolint_is_content():
+    result = run("hadolint", ROOT / "docker/Dockerfile", ROOT / "docker/training.Dockerfile")
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_chart_is_of_this_release():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == stoker.__version__
+
+
+def test_selectors_take_the_workers_and_not_the_test_pod():
+    objects = render(**EVERYTHING)
+    workers = objects["Deployment"]["spec"]["template"]["metadata"]["labels"]
+    for selector in (
+        objects["Service"]["spec"]["selector"],
+        objects["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"],
+        objects["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"],
+        pod_of(objects)[0]["topologySpreadConstraints"][0]["labelSelector"]["matchLabels"],
+    ):
+        assert selector.items() <= workers.items()
+        assert not selector.items() <= objects["Pod"]["metadata"]["labels"].items()
+
+
+def test_values_reach_the_pod_as_they_were_written():
+    objects = render(**EVERYTHING)
+    pod, container = pod_of(objects)
+    for name in ("imagePullSecrets", "nodeSelector", "affinity", "tolerations", "priorityClassName"):
+        assert pod[name] == objects["Pod"]["spec"][name] == EVERYTHING[name]
+    assert pod["initContainers"] == EVERYTHING["initContainers"]
+    assert pod["securityContext"]["supplementalGroups"] == [1000680000]
+    for name in ("envFrom", "workingDir"):
+        assert container[name] == EVERYTHING[name]
+    for place, name in ((container, "env"), (container, "volumeMounts"), (pod, "volumes")):
+        assert place[name][-2:] == EVERYTHING[name]
+    assert container["image"] == f"training@{EVERYTHING['image']['digest']}"
+    assert container["readinessProbe"]["periodSeconds"] == 7
+    metadata = objects["Deployment"]["spec"]["template"]["metadata"]
+    assert (metadata["labels"]["team"], metadata["annotations"]) == ("007", EVERYTHING["podAnnotations"])
+    assert {each["metadata"]["labels"]["cost-center"] for each in objects.values()} == {"1e3"}
+    account = objects["ServiceAccount"]["metadata"]
+    assert pod["serviceAccountName"] == account["name"] == "reader"
+    assert account["annotations"] == EVERYTHING["serviceAccount"]["annotations"]
+
+    flags = flags_of(objects)
+    assert (flags.preload, flags.idle_seconds, flags.drain_seconds) == (EVERYTHING["preload"], 86400000, 115)
+    places = [addresses.parse("", text, listening=True).places[0] for text in flags.listen]
+    assert places == [("::", 7070), ("/tmp/a: b #c", None)]
+
+
+def test_ones_own_home_and_tmp_replace_the_charts():
+    _, container = pod_of(render(**EVERYTHING))
+    assert [each["name"] for each in container["env"]].count("HOME") == 1
+    assert [
+        each["name"] for each in container["volumeMounts"] if Path(each["mountPath"]) == Path("/tmp")
+    ] == ["fast"]
+
+
+@pytest.mark.parametrize(
+    ("values", "executors", "memory"),
+    [
+        ({}, 2, (4 << 30) * 4 // 5),
+        ({"resources": {"requests": {"cpu": "2500m"}, "limits": {"memory": "5G"}}}, 3, 4 * 10**9),
+        ({"resources": {"limits": {"cpu": 16, "memory": 5 << 40}}}, 16, 4 << 40),
+        ({"resources": {"requests": {"cpu": 0.5, "memory": "1.25Gi"}, "limits": None}}, 1, 1 << 30),
+        ({"worker": {"executors": 32, "memoryPercent": 50}}, 32, 2 << 30),
+        ({"resources": None}, None, None),
+    ],
+)
+def test_resources_size_the_pool(values, executors, memory):
+    flags = flags_of(render(**values))
+    assert (flags.executors, flags.memory) == (executors, memory)
+
+
+def test_the_autoscaler_owns_the_replicas():
+    assert render()["Deployment"]["spec"]["replicas"] == 2
+    assert "HorizontalPodAutoscaler" not in render()
+    objects = render(**EVERYTHING)
+    spec = objects["HorizontalPodAutoscaler"]["spec"]
+    assert (spec["minReplicas"], spec["maxReplicas"], spec["scaleTargetRef"]["name"]) == (3, 9, "stoker")
+    assert "replicas" not in objects["Deployment"]["spec"]
+    objects = render(
+        autoscaling={"enabled": True, "keda": {"enabled": True, "prometheusAddress": "http://p"}}
+    )
+    assert "HorizontalPodAutoscaler" not in objects
+    assert "replicas" not in objects["Deployment"]["spec"]
+
+
+def test_who_is_let_in():
+    trainers, scrapers = render(**EVERYTHING)["NetworkPolicy"]["spec"]["ingress"]
+    namespaces, *others = trainers["from"]
+    assert namespaces["namespaceSelector"]["matchExpressions"][0]["values"] == ["ml", "vision", "2024"]
+    assert (trainers["ports"], others) == (
+        [{"port": 7070}, {"port": 7071}],
+        EVERYTHING["networkPolicy"]["extraFrom"],
+    )
+    assert scrapers == {"ports": [{"port": 7072}], "from": EVERYTHING["networkPolicy"]["metricsFrom"]}
+    assert render(**EVERYTHING)["RoleBinding"]["subjects"] == EVERYTHING["rbac"]["subjects"]
+
+    objects = render(allowedNamespaces=["vision"], networkPolicy={"metricsFrom": []})
+    assert len(objects["NetworkPolicy"]["spec"]["ingress"]) == 1
+    groups = [subject["name"] for subject in objects["RoleBinding"]["subjects"]]
+    assert groups == ["system:serviceaccounts:ml", "system:serviceaccounts:vision"]
+
+
+def test_an_existing_secret_makes_each_render_the_same():
+    values = json.dumps(EVERYTHING)
+    assert template.__wrapped__(values).stdout == template(values).stdout
+    secret = pod_of(render(**EVERYTHING))[0]["volumes"][0]["secret"]
+    assert secret == {"secretName": "123", "items": [{"key": "true", "path": "token"}]}
+
+
+@pytest.mark.parametrize("least", [0, "50%"])
+def test_min_available_replaces_max_unavailable(least):
+    spec = render(podDisruptionBudget={"minAvailable": least})["PodDisruptionBudget"]["spec"]
+    assert (spec["minAvailable"], "maxUnavailable" in spec) == (least, False)
+
+
+def test_optional_objects_can_be_left_out():
+    off = {name: {"enabled": False} for name in ("networkPolicy", "podDisruptionBudget")}
+    objects = render(existingSecret="ours", rbac={"create": False}, serviceAccount={"create": False}, **off)
+    assert objects.keys() == {"Deployment", "Service", "Pod"}
+    assert pod_of(objects)[0]["serviceAccountName"] == "default"
+
+
+def test_the_role_is_named_after_the_service_however_long():
+    objects = render("a" * 53, nameOverride="b" * 20)
+    service = objects["Service"]["metadata"]["name"]
+    assert len(service) == 63
+    assert (
+        objects["Role"]["metadata"]["name"]
+        == objects["RoleBinding"]["roleRef"]["name"]
+        == f"{service}-discovery"
+    )
+
+
+def nested(path, value):
+    return functools.reduce(lambda inner, key: {key: inner}, reversed(path.split(".")), value)
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("replicas", 3),
+        ("replicaCount", -1),
+        ("image.tag", 1.1),
+        ("preload", ["no_colon"]),
+        ("resources.request", {"cpu": 1}),
+        ("resources.limits.cpus", 1),
+        ("resources.limits.memory", "4GB"),
+        ("resources.limits.memory", "4096m"),
+        ("resources.requests.memory", "8Gi"),
+        ("resources.requests.cpu", 2000),
+        ("resources.requests.cpu", "0"),
+        ("worker.memoryPercent", 101),
+        ("ports.data", 65536),
+        ("ports.data", 7070),
+        ("terminationGracePeriodSeconds", 5),
+        ("rollingUpdate.maxSurge", "0%"),
+        ("minReadySeconds", 1800),
+        ("securityContext.runAsNonroot", True),
+        ("allowedNamespaces", ["a, b"]),
+        ("env", [{"name": "STOKER_TOKEN", "value": "x"}]),
+        ("podLabels", {"app.kubernetes.io/name": "x"}),
+        ("autoscaling.minReplicas", 0),
+        ("autoscaling", {"enabled": True, "minReplicas": 11}),
+        ("autoscaling.keda.enabled", True),
+    ],
+)
+def test_a_wrong_value_is_refused_by_name(path, value):
+    result = template(json.dumps(nested(path, value)))
+    assert result.returncode != 0
+    complaint = result.stderr.replace("chart(s):", "")
+    assert all(key in complaint for key in path.split(".")), complaint

@@ -1,0 +1,137 @@
+"""Lists and watches one Service's EndpointSlices through the `kubernetes` client. All but `interrupt` blocks.
+
+The client gives credentials and connections. Its generated API and models would only add to the start-up.
+"""
+
+import contextlib
+import os
+import random
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kubernetes import client, config
+from kubernetes.watch.watch import iter_resp_lines
+from msgspec import DecodeError, Raw, Struct, json
+
+from stoker.receiver.remote.k8s_slices import Metadata, Slice
+from stoker_protocol import wire
+from stoker_protocol.addresses import Service
+
+_CONNECT_SECONDS = 5.0
+_ANSWER_SECONDS = 15.0
+_WATCH_SECONDS = 60, 120  # by chance, so that trainers do not all come back at once
+# A watch is silent for long, so only the kernel can tell soon that its server has gone.
+_KEEP_ALIVE = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
+]
+
+
+class Declined(Exception):
+    """The API server has answered with an error."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(f"{code} {message}")
+        self.code = code
+
+
+class _Status(Struct):
+    code: int = 0
+    message: str = ""
+
+
+class _Listing(Struct):
+    metadata: Metadata
+    items: list[Slice] | None = None
+
+
+class _Event(Struct):
+    type: str
+    object: Raw
+
+
+class Api:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._secrets: list[int] = []
+        self._watched: Any = None
+        self._interrupted = False
+        settings = client.Configuration(retries=False)
+        settings.socket_options = _KEEP_ALIVE
+        if service.kubeconfig:
+            self._load_kubeconfig(settings)
+        else:
+            config.load_incluster_config(settings)
+        self.host: str = settings.host
+        self._client = client.ApiClient(settings)
+        self._client.user_agent = f"stoker/{wire.RELEASE}"
+
+    def slices(self) -> tuple[list[Slice], str]:
+        """With the version to watch from."""
+        listing = json.decode(self._get({}, _ANSWER_SECONDS).data, type=_Listing)
+        return listing.items or [], listing.metadata.resource_version
+
+    def changes(self, version: str) -> Iterator[tuple[str, Slice]]:
+        """Each with the kind of its event, until the server ends the watch."""
+        seconds = random.randint(*_WATCH_SECONDS)
+        query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version}
+        self._watched = self._get(query | {"timeoutSeconds": str(seconds)}, seconds + _ANSWER_SECONDS)
+        with contextlib.closing(self._watched):
+            for line in () if self._interrupted else filter(None, iter_resp_lines(self._watched)):
+                event = json.decode(line, type=_Event)
+                if event.type == "ERROR":
+                    status = json.decode(event.object, type=_Status)
+                    raise Declined(status.code, status.message)
+                yield event.type, json.decode(event.object, type=Slice)
+
+    def interrupt(self) -> None:
+        """Ends a watch that another thread is reading, or is about to."""
+        self._interrupted = True
+        with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):  # if there is none
+            self._watched.shutdown()
+
+    def close(self) -> None:
+        self._client.close()
+        while self._secrets:
+            os.close(self._secrets.pop())
+
+    def _get(self, query: dict[str, str], patience: float) -> Any:
+        request = self._client.param_serialize(
+            "GET",
+            f"/apis/discovery.k8s.io/v1/namespaces/{self._service.namespace}/endpointslices",
+            query_params=[
+                ("labelSelector", f"kubernetes.io/service-name={self._service.name}"),
+                *query.items(),
+            ],
+            header_params={"Accept": "application/json"},
+            auth_settings=["BearerToken"],
+        )
+        response = self._client.call_api(*request, _request_timeout=(_CONNECT_SECONDS, patience)).response
+        if response.status == 200:
+            return response
+        try:
+            message = json.decode(response.data, type=_Status).message
+        except DecodeError:
+            message = response.reason
+        raise Declined(response.status, message)
+
+    def _load_kubeconfig(self, settings: Any) -> None:
+        """The client puts inline keys in files for `atexit` to remove, which a receiver never runs."""
+        with tempfile.TemporaryDirectory(prefix="stoker-") as folder:
+            config.load_kube_config(
+                self._service.kubeconfig,
+                client_configuration=settings,
+                persist_config=False,
+                temp_file_path=folder,
+            )
+            for name in ("ssl_ca_cert", "cert_file", "key_file"):
+                if (path := getattr(settings, name)) and Path(path).is_relative_to(folder):
+                    self._secrets.append(os.memfd_create("kubeconfig"))
+                    os.write(self._secrets[-1], Path(path).read_bytes())
+                    setattr(settings, name, f"/proc/self/fd/{self._secrets[-1]}")
