@@ -1,4 +1,5 @@
 # `make run` streams photographs; `make run DIR=path` your own. `make test` runs the tests.
+# `make e2e` tests the images and the chart on the Kubernetes cluster that KUBECONFIG names.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -7,7 +8,7 @@ BIN := $(VENV)/bin
 override DIR := $(value DIR)
 export DIR
 
-.PHONY: run test lint bench clean
+.PHONY: run test e2e e2e-images e2e-tests wheels lint bench clean
 
 run: $(VENV)/.has-demo
 	@$(BIN)/python examples/image_folder.py $${DIR:+-- "$$DIR"}
@@ -15,6 +16,20 @@ run: $(VENV)/.has-demo
 test: $(VENV)/.has-test
 	@$(BIN)/python -m compileall -q protocol worker trainer_client # the tests start a thousand interpreters
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+e2e: e2e-images
+	@$(MAKE) --no-print-directory e2e-tests
+
+e2e-images: $(VENV)/.has-test
+	$(BIN)/python e2e/images.py
+
+e2e-tests: $(VENV)/.has-test
+	$(BIN)/python -m pytest e2e --timeout 400
+
+# For image builds that have no network.
+wheels: | $(BIN)/pip
+	rm -rf docker/wheels
+	$(BIN)/pip download --quiet --prefer-binary --dest docker/wheels '.[k8s]' hatchling dumb-init==1.2.5.post1
 
 lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/ruff check .
@@ -26,7 +41,7 @@ bench: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks
 
 clean:
-	rm -rf $(VENV) dist .mypy_cache .pytest_cache .ruff_cache .hypothesis .import_linter_cache
+	rm -rf $(VENV) dist docker/wheels .mypy_cache .pytest_cache .ruff_cache .hypothesis .import_linter_cache
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Stoker needs Python 3.11 or later: set PYTHON=")'

@@ -1,0 +1,22 @@
+# A worker with only Stoker and NumPy. In a clone:
+#   docker build --file docker/Dockerfile --tag stoker:0.1.0 .
+# BASE_IMAGE needs python3 with venv, of the trainers' minor version. After `make wheels` it needs no network.
+ARG BASE_IMAGE=python:3.11-slim
+
+FROM ${BASE_IMAGE} AS build
+WORKDIR /src
+COPY . .
+RUN if [ -d docker/wheels ]; then export PIP_NO_INDEX=1 PIP_FIND_LINKS=/src/docker/wheels; fi \
+    && python3 -m venv /opt/stoker \
+    && /opt/stoker/bin/pip install --no-cache-dir . dumb-init==1.2.5.post1
+
+FROM ${BASE_IMAGE}
+COPY --from=build /opt/stoker /opt/stoker
+RUN useradd --uid 10001 --user-group --create-home --no-log-init stoker
+ENV PATH=/opt/stoker/bin:${PATH}
+USER 10001:10001
+WORKDIR /home/stoker
+EXPOSE 7070 7071 7072
+# --single-child: SIGTERM is for the worker alone, which drains while its executors finish.
+ENTRYPOINT ["dumb-init", "--single-child", "--", "stoker"]
+CMD ["worker", "--listen=tcp://0.0.0.0:7070", "--data-port=7071", "--metrics-port=7072"]

@@ -1,0 +1,5 @@
+namespace: ml
+resources: [job.yaml]
+configMapGenerator:
+  - name: train
+    files: [train.py]
