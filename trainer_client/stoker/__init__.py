@@ -1,5 +1,7 @@
 """Stoker keeps GPUs fed: it runs your data callbacks on CPU workers, and hands you batches in order."""
 
+from typing import TYPE_CHECKING
+
 from stoker.cluster import Cluster, JobInfo, WorkerInfo, connect
 from stoker.loader import Loader
 from stoker_protocol.collate import Padded
@@ -7,6 +9,9 @@ from stoker_protocol.errors import AuthError, ClusterError, SampleError, SourceE
 from stoker_protocol.randomness import rng
 from stoker_protocol.sources import BatchInfo, Callback, Factory, Map, SampleInfo, Streams
 from stoker_protocol.wire import RELEASE
+
+if TYPE_CHECKING:
+    from stoker.profiling import profile
 
 __version__ = RELEASE
 
@@ -29,9 +34,20 @@ __all__ = [
     "Streams",
     "WorkerInfo",
     "connect",
+    "profile",
     "rng",
 ]
 
 # Tracebacks should show the names that users catch.
 for _error in (StokerError, SourceError, SampleError, StateError, ClusterError, AuthError):
     _error.__module__ = __name__
+
+
+if not TYPE_CHECKING:  # or type checkers would take any name for an attribute
+
+    def __getattr__(name: str) -> object:
+        if name != "profile":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from stoker.profiling import profile
+
+        return profile

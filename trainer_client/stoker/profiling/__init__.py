@@ -1,0 +1,57 @@
+"""`stoker.profile`: one real run of a loader, whose processes keep a logbook, and a report made from that."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stoker.cluster import Cluster
+from stoker.profiling import trace as tracing
+from stoker.profiling.report import Report, report_of
+from stoker.profiling.request import Request
+from stoker.profiling.session import Session
+
+__all__ = ["Report", "profile"]
+
+
+def profile(
+    source: Any,
+    batch_size: int | None = 16,
+    *,
+    samples: int = 10_000,
+    seconds: float = 10,
+    timeout: float = 60,
+    step_time: float | None = None,
+    trace: str | os.PathLike[str] | None = None,
+    cluster: Cluster | str | None = None,
+    workers: int | None = None,
+    collate: str | Callable[[Any], Any] = "stack",
+    worker_init: Callable[[], object] | None = None,
+    env: Mapping[str, str] | None = None,
+) -> Report:
+    """Says where a source's start-up and samples spend their time, and what to change. Print the result.
+
+    It raises only for wrong arguments. After a failure or Ctrl-C, the report goes up to that point, and has
+    `error` or `interrupted` set. docs/profiler.md has the details.
+
+    Args:
+        source: Any source, a class or function that builds one, or "module:name" of either.
+        batch_size: Samples a batch.
+        samples: Stop after this many samples, or after one pass.
+        seconds: Stop after this much sampling.
+        timeout: Seconds that set-up, or one sample, may take before it counts as hung.
+        step_time: Seconds that the trainer takes for a batch, for advice on what keeps up with that.
+        trace: A file for a timeline that Perfetto opens.
+        cluster, workers, collate, worker_init, env: As for a Loader.
+    """
+    return run(Request(**locals()))
+
+
+def run(request: Request) -> Report:
+    with contextlib.ExitStack() as closing:
+        file = None if request.trace is None else closing.enter_context(open(request.trace, "w"))
+        session = Session(request)
+        session.run()
+        if file:
+            tracing.write(session.log, session.progress.waits, file)
+    return report_of(session)

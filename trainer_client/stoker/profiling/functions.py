@@ -1,0 +1,61 @@
+"""From sampled stacks to the time of each function."""
+
+import os
+import sysconfig
+from collections import defaultdict
+from collections.abc import Iterable
+
+from stoker.profiling.figures import Function
+from stoker.profiling.spans import Span
+from stoker_worker.profiling.events import Frame, Stack
+
+Stacks = list[tuple[Stack, float]]
+
+_ROWS = 10
+_STDLIB = f"/lib/python{sysconfig.get_python_version()}/"  # wherever a worker has it
+
+
+def stacks_of(spans: Iterable[Span]) -> Stacks:
+    """Scaled so that they add up to the spans' own time, which leaves out waiting for a core."""
+    spans = list(spans)
+    stacks = [entry for span in spans for entry in span.stacks]
+    seen = sum(seconds for _, seconds in stacks)
+    scale = sum(span.own_seconds for span in spans) / seen if seen else 0.0
+    return [(stack, seconds * scale) for stack, seconds in stacks]
+
+
+def slowest(stacks: Stacks) -> list[Function]:
+    """Those with the most time of their own, and then the user's that call them."""
+    own: dict[tuple[str, str], float] = defaultdict(float)
+    lines: dict[tuple[str, str], dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    for stack, seconds in stacks:
+        for place, line in {frame[:2]: frame.line for frame in stack}.items():
+            lines[place][line] += seconds
+        if stack:
+            own[stack[-1][:2]] += seconds
+    floor = sum(seconds for _, seconds in stacks) / 100
+    rows = [
+        Function(*place, max(spent, key=spent.__getitem__), own[place], sum(spent.values()))
+        for place, spent in lines.items()
+    ]
+    rows.sort(key=lambda row: (-row.self_seconds, -row.seconds))
+    rows = [row for row in rows if (row.seconds if is_users(row.file) else row.self_seconds) > floor]
+    callers = [row for row in rows[_ROWS:] if is_users(row.file) and row.seconds > 10 * floor]
+    return rows[:_ROWS] + callers[: _ROWS // 2]
+
+
+def culprit(stacks: Stacks) -> str | None:
+    """Words for the function of the user's in which most of the time goes, and its hottest line."""
+    spent: dict[Frame, float] = defaultdict(float)
+    for stack, seconds in stacks:
+        if stack:
+            spent[next((frame for frame in reversed(stack) if is_users(frame.file)), stack[-1])] += seconds
+    totals: dict[tuple[str, str], float] = defaultdict(float)
+    for frame, seconds in spent.items():
+        totals[frame[:2]] += seconds
+    worst = max(spent, key=lambda frame: (totals[frame[:2]], spent[frame]), default=None)
+    return worst and f"{worst.function} ({os.path.basename(worst.file)}:{worst.line})"
+
+
+def is_users(file: str) -> bool:
+    return not any(part in file for part in ("-packages/", _STDLIB, "<frozen ", "/stoker_protocol/"))

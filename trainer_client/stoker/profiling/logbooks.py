@@ -1,0 +1,128 @@
+"""The trainer's way to the logbook on this machine, and to that on each worker."""
+
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from stoker.cluster import Cluster, Target
+from stoker.loader import Loader
+from stoker.profiling.spans import Log
+from stoker_protocol.errors import ClusterError, SourceError, StokerError
+from stoker_protocol.sources import Factory
+from stoker_worker.profiling.logbook import BALLAST, Logbook
+
+_BANDWIDTH_SECONDS = 0.5
+_BALLAST_ROWS = 2
+
+
+class LocalBook:
+    def __init__(self, run: str, machine: str) -> None:
+        self._book = Logbook(run, False)
+        self._machine = machine
+        self._offset = 0
+        self.path = self._book.path
+
+    def read(self, log: Log, patience: float) -> None:
+        more = True
+        while more:
+            *_, chunk, more = self._book.read(self._offset)
+            self._offset += len(chunk)
+            log.feed(self._machine, chunk, 0.0)
+
+    def close(self) -> None:
+        self._book.close()
+
+
+class RemoteBook:
+    """The logbook is a job of its own on the worker, so that it outlives the job that it is about."""
+
+    def __init__(self, run: str, target: Target, address: str) -> None:
+        self._address = address
+        self._wanted = [0]  # the sampler, which is read only at iter()
+        self._clock_offset = 0.0
+        self._quickest = math.inf
+        self.path = ""
+        with Cluster(narrowed(target, [address])) as worker:
+            self._loader = Loader(
+                source_of(run), None, sampler=self._wanted, cluster=worker, shard=(0, 1), name="profiler"
+            )
+
+    def read(self, log: Log, patience: float) -> None:
+        more = True
+        while more:
+            chunk, more = self._ask(patience)
+            self._wanted[0] += len(chunk)
+            log.feed(self._address, chunk, self._clock_offset)
+
+    def open(self, patience: float) -> None:
+        """Waits for the job, and compares clocks by the quickest of some round trips."""
+        try:
+            for _ in range(4):
+                self._ask(patience, syncing=True)
+        except SourceError as error:
+            reason = str(error).partition("\n")[0]
+            raise ClusterError(
+                f"worker {self._address} cannot run the profiler. Does it have this release of Stoker? {reason}"
+            ) from None
+
+    def close(self) -> None:
+        self._loader.close()
+
+    def _ask(self, patience: float, *, syncing: bool = False) -> tuple[bytes, bool]:
+        asked, answers = time.monotonic(), iter(self._loader)
+        try:
+            self._loader.block_till_ready_async_prefetch(patience)
+        except TimeoutError:
+            raise ClusterError(
+                f"worker {self._address} has not answered the profiler in {patience:g} s. Is it overloaded?"
+            ) from None
+        self.path, clock, chunk, more = next(answers)
+        trip = time.monotonic() - asked
+        if syncing and trip < self._quickest:
+            self._quickest, self._clock_offset = trip, asked + trip / 2 - clock
+        return chunk, more
+
+
+def source_of(run: str) -> Factory:
+    return Factory(Logbook, (run, True))
+
+
+def narrowed(target: Target, addresses: list[str]) -> Target:
+    """The same cluster, with only these workers."""
+    scheme = addresses[0].partition("://")[0]
+    address = f"{scheme}://" + ",".join(address.partition("://")[2] for address in addresses)
+    return target._replace(settings=replace(target.settings, address=address))
+
+
+def bandwidth(run: str, cluster: Cluster, patience: float) -> float | None:
+    """Bytes a second from all workers together. None if too little came in time to tell."""
+    keys = itertools.repeat(BALLAST)
+    with Loader(source_of(run), _BALLAST_ROWS, sampler=keys, cluster=cluster, shard=(0, 1)) as loader:
+        arrivals = _arrivals(loader, patience)
+        # The first batches go without a layout, and wait for the others' connections.
+        started, size, ended = next(itertools.islice(arrivals, 1, None), (0.0, 0))[0], 0, 0.0
+        for count, (ended, batch_bytes) in enumerate(arrivals, 1):
+            size += batch_bytes
+            if count > 3 and ended - started > _BANDWIDTH_SECONDS:
+                break
+    return size / (ended - started) if size else None
+
+
+def _arrivals(loader: Loader, patience: float) -> Iterator[tuple[float, int]]:
+    batches, deadline = iter(loader), time.monotonic() + patience
+    with contextlib.suppress(TimeoutError):
+        while (left := deadline - time.monotonic()) > 0:
+            loader.block_till_ready_async_prefetch(left)
+            size = next(batches).nbytes
+            yield time.monotonic(), size
+
+
+def evict(cluster: Cluster, source: Any, **job: Any) -> None:
+    """A worker that is gone has dropped it anyway."""
+    with contextlib.suppress(StokerError):
+        cluster.evict(source, **job)

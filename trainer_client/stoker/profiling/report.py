@@ -1,0 +1,107 @@
+"""The report, and how it is put together from a session's log."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from stoker.profiling import advice, failures, functions, sample_findings, startup_findings, text
+from stoker.profiling.figures import Figures, Finding, Run, Source
+from stoker.profiling.samples import Calls
+from stoker.profiling.session import Session
+from stoker.profiling.startup import Start
+from stoker.profiling.units import counted, duration
+from stoker_protocol import machine
+from stoker_worker.profiling.events import Described, Ragged
+
+_LASTING = ("too_few_workers", "too_few_streams", "slow_link", "slow_keys")
+
+
+class Report(Figures):
+    """Prints as the readable report. Its attributes are the keys of its JSON: see docs/profiler.md."""
+
+    def to_dict(self) -> dict[str, Any]:
+        plain: dict[str, Any] = msgspec.to_builtins(self)
+        return plain
+
+    def to_json(self) -> str:
+        """What `stoker profile --json` prints."""
+        return json.dumps(self.to_dict(), indent=2)
+
+    def __repr__(self) -> str:
+        return text.render(self)
+
+
+def report_of(session: Session) -> Report:
+    request, log = session.request, session.log
+    source, run, start = _source(session), _run(session), Start(log)
+    startup, calls = start.figures(), Calls(log, request.samples, streamed=source.kind == "streams")
+    found = [*startup_findings.findings(start, startup, source, run), *_mishaps(session)]
+    advised = None
+    if calls.steady:
+        keys = start.keys
+        cost = advice.cost_of(calls, source, run.batch_size, keys.seconds / max(1, keys.count) if keys else 0)
+        cores = run.executors - request.workers + min(request.workers, machine.usable_cores())
+        advised = advice.advise(cost, source, run, cores, request.step_time)
+        advised.notes = advice.notes(cost, source, startup)
+        found += sample_findings.findings(calls, cost, advised, source, run)
+    # A step that is not kept up with costs for as long as the training lasts.
+    found.sort(key=lambda finding: (finding.cause not in _LASTING or not request.step_time, -finding.seconds))
+    error = failures.error_of(session, source)
+    report = Report("", found, error, session.interrupted, source, startup, calls.figures(), run, advised)
+    report.verdict = _verdict(report, calls)
+    return report
+
+
+def _source(session: Session) -> Source:
+    for found in session.log.notes(Described):
+        return Source(session.request.name, found.kind, found.length, found.streams, found.factory)
+    return Source(session.request.name)
+
+
+def _run(session: Session) -> Run:
+    request, progress = session.request, session.progress
+    seconds = progress.waits[-1][1] - progress.waits[0][0] if progress.waits else 0.0
+    return Run(
+        batch_size=request.batch_size,
+        executors=request.workers + sum(worker.executors for worker in session.workers),
+        workers=[worker.address for worker in session.workers],
+        bandwidth=session.bandwidth,
+        samples_per_second=progress.samples / seconds if seconds else None,
+        restarts=session.restarts,
+    )
+
+
+def _mishaps(session: Session) -> list[Finding]:
+    found = [
+        Finding(
+            "ragged_samples",
+            None,
+            0.0,
+            f"Samples do not go into one batch: one {ragged.reason.partition('. ')[0]}.",
+            f"{ragged.reason.partition('. ')[2]}. Name yours with --collate (collate= in Python).",
+        )
+        for ragged in session.log.notes(Ragged)[:1]
+    ]
+    if session.restarts and not session.failure:
+        summary = (
+            f"Executors died {counted(session.restarts, 'time')}, and their samples worked when tried again."
+        )
+        fix = "Look for memory running out, or for native code that crashes now and then."
+        found.append(Finding("crashes", None, 0.0, summary, fix))
+    return found
+
+
+def _verdict(report: Report, calls: Calls) -> str:
+    if report.error:
+        return f"Failed: {report.error.message}"
+    if report.findings:
+        return report.findings[0].summary
+    samples = report.samples
+    if samples is None:
+        return "Interrupted before the first sample." if report.interrupted else "The source gave no samples."
+    where = functions.culprit(functions.stacks_of(calls.made)) if samples.mean_seconds > 1e-3 else None
+    return (
+        f"No fault found. Start-up takes {duration(report.startup.seconds)}, and a sample "
+        f"{duration(samples.mean_seconds)}" + (f", most of all in {where}." if where else ".")
+    )

@@ -1,0 +1,191 @@
+"""The course of one profile. Whatever ends it, the log holds all that happened until then."""
+
+import contextlib
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from stoker import snapshot
+from stoker.cluster import Cluster, Target, WorkerInfo, workers_in
+from stoker.loader import Loader
+from stoker.profiling import driving, logbooks
+from stoker.profiling.driving import Hung, Progress
+from stoker.profiling.logbooks import LocalBook, RemoteBook
+from stoker.profiling.request import Request
+from stoker.profiling.spans import FRESH, HERE, Log
+from stoker_protocol import sources
+from stoker_protocol.errors import ClusterError, SourceError, StokerError
+from stoker_protocol.packing import pack, unpack
+from stoker_protocol.sources import Factory, Job, Map
+from stoker_worker.profiling import survey
+from stoker_worker.profiling.events import Described, Drawn, Pickling
+from stoker_worker.profiling.probe import Plan, Probe, import_all
+
+Book = TypeVar("Book", LocalBook, RemoteBook)
+
+_MAX_WORKERS = 16  # as many as a loader starts with
+_READ_SECONDS = 5.0
+_AT_HAND = {"__main__", "numpy", "stoker", "stoker_protocol", "stoker_worker", *sys.stdlib_module_names}
+
+
+class Session:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.log = Log()
+        self.progress = Progress()
+        self.stage = "setup"
+        self.failure: StokerError | Hung | None = None
+        self.interrupted = False
+        self.workers: list[WorkerInfo] = []
+        self.bandwidth: float | None = None
+        self.restarts = 0
+        self._run = secrets.token_hex(8)
+        self._books: list[LocalBook | RemoteBook] = []
+        self._cluster: Cluster | None = None
+        self._closing = contextlib.ExitStack()
+
+    def run(self) -> None:
+        try:
+            with self._closing:
+                if self.request.named_modules:
+                    self._closing.enter_context(_working_directory_on_path())
+                self._measure()
+        except (StokerError, Hung) as failure:
+            self.failure = failure.with_traceback(None)
+        except KeyboardInterrupt:
+            self.interrupted = True
+
+    def _measure(self) -> None:
+        request = self.request
+        self._open(LocalBook(self._run, HERE))
+        try:
+            source = self._surveyed(request.source)
+            if request.cluster:
+                self.stage = "cluster"
+                self._connect(request.cluster)
+            self.stage = "setup"
+            self._sample(source)
+            if not request.cluster and snapshot.fork_is_safe():
+                self._import_afresh()
+        finally:
+            self._look().settle()
+
+    def _open(self, book: Book) -> Book:
+        self._books.append(self._closing.enter_context(contextlib.closing(book)))
+        return book
+
+    def _look(self) -> Log:
+        for book in self._books:
+            with contextlib.suppress(StokerError):  # the others may serve, and the loader says if none does
+                book.read(self.log, _READ_SECONDS)
+        return self.log
+
+    def _plan(self, books: list[LocalBook | RemoteBook]) -> Plan:
+        request, paths = self.request, tuple(book.path for book in books)
+        return Plan(self._run, paths, request.samples, request.seconds, request.timeout)
+
+    def _surveyed(self, source: Any) -> Any:
+        """Pickles a source that this process holds. A Map to be shipped comes back with listed keys."""
+        if isinstance(source, str) or survey.is_builder(source):
+            return source
+        plan, forks = self._plan(self._books), snapshot.fork_is_safe()
+        shipped_keys = isinstance(source, Map) and (self.request.cluster or not forks)
+        if shipped_keys and not forks and sources.is_one_shot(source.keys):
+            raise SourceError("the Map's keys are an iterator, which a profile would use up: pass a list")
+
+        def weigh() -> None:
+            with contextlib.closing(plan.recorder(stacks=False)) as recorder:
+                survey.weigh(recorder, source)
+
+        def draw() -> None:
+            with contextlib.closing(plan.recorder(stacks=False)) as recorder, contextlib.suppress(Exception):
+                survey.describe(recorder, source, None, factory=False)
+                keys = survey.first_keys(recorder, source, plan.samples, plan.seconds)
+                recorder.pen.write(Drawn(recorder.pid, pack(keys, for_workers=True)))
+
+        if not forks:
+            weigh()
+        elif problem := survey.in_fork(weigh, plan.timeout):
+            self._look().note(Pickling(0, [], problem))
+        if not shipped_keys:
+            return source
+        problem = survey.in_fork(draw, plan.seconds + plan.timeout) if forks else draw()  # type: ignore[func-returns-value]
+        if not (drawn := self._look().notes(Drawn)):
+            why = problem or next(
+                (f"raised {span.error}" for span in self.log.failed[-1:]), "cannot be pickled"
+            )
+            raise SourceError(f"the Map's keys cannot be sent to the workers: drawing them {why}")
+        return Map(unpack(drawn[0].keys), source.fn)
+
+    def _connect(self, target: Target) -> None:
+        with Cluster(target) as whole:
+            whole._errand("connect")
+            answer = whole._errand("workers")
+            self.workers = [worker for worker in workers_in(answer) if not worker.draining][:_MAX_WORKERS]
+            if not self.workers:
+                raise ClusterError(f"no worker of {whole.address} takes jobs: see `stoker connect`")
+            addresses = [worker.address for worker in self.workers]
+            settings = replace(target.settings, timeout=_READ_SECONDS, outage_timeout=_READ_SECONDS)
+            bare = logbooks.narrowed(Target(settings, ()), addresses)
+            plain = self._closing.enter_context(Cluster(bare))
+        ship = target.ship + self.request.named_modules
+        self._cluster = self._closing.enter_context(Cluster(bare._replace(ship=ship)))
+        self._closing.callback(logbooks.evict, plain, logbooks.source_of(self._run))
+        books = [self._open(RemoteBook(self._run, bare, address)) for address in addresses]
+        for book in books:
+            book.open(max(self.request.timeout, 6 * _READ_SECONDS))
+        self.bandwidth = logbooks.bandwidth(self._run, plain, 2 * _READ_SECONDS)
+
+    def _sample(self, source: Any) -> None:
+        request, probe = self.request, Probe(self._plan(self._books))
+        factory = Factory(probe, (Job(source, request.collate, request.worker_init, request.env),))
+        worker_init = probe.initialise_executor if request.worker_init else None
+        job: dict[str, Any] = {"key": self._run, "worker_init": worker_init, "env": request.env}
+        if self._cluster:
+            self._closing.callback(logbooks.evict, self._cluster, factory, **job)
+        job |= {"cluster": self._cluster, "workers": request.workers, "name": request.name, "shard": (0, 1)}
+        loader = self._closing.enter_context(Loader(factory, request.batch_size, **job))
+        driving.await_set_up(loader, request.timeout, self._look)
+        if any(described.kind == "indexed" for described in self._look().notes(Described)):
+            # Only set-up can tell whether it may be shuffled. The key has this loader share that set-up.
+            loader = self._closing.enter_context(Loader(factory, request.batch_size, shuffle=True, **job))
+            driving.await_set_up(loader, request.timeout, self._look)
+        self.stage = "samples"
+        try:
+            driving.take_batches(loader, request, self.progress, self._look)
+        finally:
+            self.restarts = loader.stats()["restarts"]
+            loader.close()
+
+    def _import_afresh(self) -> None:
+        """A fork does not repeat what this process has imported, so that is timed apart."""
+        needed = [*self.request.named_modules, getattr(self.request.source, "__module__", None)]
+        needed += [module for pickling in self._look().notes(Pickling) for module in pickling.modules]
+        modules = [
+            module
+            for module in dict.fromkeys(needed)
+            if module and module in sys.modules and module.partition(".")[0] not in _AT_HAND
+        ]
+        if modules:
+            self.log.settle()
+            source = Factory(import_all, (self._plan([self._open(LocalBook(self._run, FRESH))]), modules))
+            with (
+                Loader(source, workers=1, start="spawn", shard=(0, 1), env=self.request.env) as loader,
+                contextlib.suppress(StokerError, Hung),  # the source works without it
+            ):
+                driving.await_set_up(loader, self.request.timeout, self._look)
+
+
+@contextlib.contextmanager
+def _working_directory_on_path() -> Iterator[None]:
+    """First, as `python -m` has it."""
+    folder = os.getcwd()
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)

@@ -1,0 +1,84 @@
+"""What is learnt of a source without running it: its kind, its first keys and its pickle."""
+
+import itertools
+import os
+import select
+import signal
+import time
+import warnings
+from collections.abc import Callable, Sized
+from typing import Any
+
+from stoker_protocol import sources
+from stoker_protocol.exits import cause_of_death
+from stoker_protocol.faults import clipped
+from stoker_protocol.sources import Factory, Map
+from stoker_worker import inheritance, lifetime
+from stoker_worker.profiling.events import Described, Pickling, Work
+from stoker_worker.profiling.pickles import Scale
+from stoker_worker.profiling.recorder import Recorder, headline
+
+
+def is_builder(thing: Any) -> bool:
+    """Whether it is a class or function that builds a source, and not one itself."""
+    if isinstance(thing, type):
+        return True
+    return callable(thing) and not sources.is_iterable(thing) and not sources.is_generator_function(thing)
+
+
+def describe(recorder: Recorder, source: Any, length: int | None, *, factory: bool) -> None:
+    info = sources.describe(source, measure=False)
+    if isinstance(source, Map):
+        length = len(source.keys) if isinstance(source.keys, Sized) else None
+    kind = "iterable" if info.streams and not isinstance(source, sources.Streams) else info.kind.value
+    recorder.pen.write(Described(recorder.pid, kind, clipped(info.name), length, info.streams, factory))
+
+
+def first_keys(recorder: Recorder, source: Map, count: int, seconds: float) -> list[Any]:
+    drawn: list[Any] = []
+    deadline = time.monotonic() + seconds
+    recorder.begin(Work.KEYS)
+    try:
+        keys: Any = source.keys
+        for key in itertools.islice(keys if sources.is_iterable(keys) else keys(), count):
+            drawn.append(key.copy() if type(key) in (dict, list) else key)
+            if time.monotonic() > deadline:
+                break
+    except BaseException as error:
+        recorder.end(lambda: (len(drawn), 0), headline(error))
+        raise
+    recorder.end(lambda: (len(drawn), 0))
+    return drawn
+
+
+def weigh(recorder: Recorder, source: Any) -> None:
+    """Pickles what a loader on a cluster would."""
+    scale = Scale(recorder)
+    scale.weigh(sources.job_of(source, "stack", None, None).source, "source")
+    if isinstance(source, Factory) and isinstance(source.target, str):
+        scale.modules.add(source.target.partition(":")[0])
+    recorder.pen.write(Pickling(recorder.pid, sorted(scale.modules)))
+
+
+def in_fork(body: Callable[[], object], seconds: float) -> str | None:
+    """Whatever `body` changes stays in the fork. Returns what became of it, unless it came to its end."""
+    offsets = inheritance.read_offsets()
+
+    def child() -> None:
+        inheritance.leave_trainer(offsets)
+        body()
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*\bfork\(\)", DeprecationWarning)
+        pid = lifetime.fork(child)
+    try:
+        with open(os.pidfd_open(pid), "rb", buffering=0) as watched:
+            poller = select.poll()
+            poller.register(watched, select.POLLIN)
+            ended = poller.poll(1000 * min(seconds, 1e6))
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if not ended:
+        return f"had not ended after {seconds:g} s"
+    return f"ended as its process {cause_of_death(code)}" if code else None

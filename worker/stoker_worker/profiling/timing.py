@@ -1,0 +1,145 @@
+"""The runner of a profiled job: it makes a span of each task, and of each call of the user's code."""
+
+import contextlib
+import itertools
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from stoker_protocol.arguments import show
+from stoker_protocol.arrays import IMMUTABLE, SCALAR_DTYPES, as_array, is_numpy_scalar
+from stoker_protocol.collate import Mismatch
+from stoker_protocol.faults import clipped
+from stoker_protocol.messages import Done, Kind, Task
+from stoker_protocol.orders import Read
+from stoker_protocol.packing import Packed
+from stoker_protocol.shared_memory import RingView
+from stoker_protocol.sources import Map
+from stoker_protocol.tree import flatten
+from stoker_worker import runner
+from stoker_worker.profiling.events import Label, Ragged, Work
+from stoker_worker.profiling.recorder import Recorder, headline
+from stoker_worker.sampling import Failure, Sampling
+from stoker_worker.setup import Prepared
+
+
+class TimedRunner(runner.Runner):
+    """Prefetch goes on into a second pass. Those tasks are not recorded."""
+
+    def __init__(self, prepared: Prepared, note: memoryview, recorder: Recorder) -> None:
+        super().__init__(prepared, note)
+        self._recorder = recorder
+        take = self._streams.take
+
+        def timed_take(feed: int, read: Read) -> Any:
+            with recorder.span(Work.OPEN) if not read.start else contextlib.nullcontext():
+                return take(feed, read)
+
+        self._streams.take = timed_take  # type: ignore[method-assign]
+
+    def run(self, task: Task, ring: RingView) -> tuple[Done, list[int]]:
+        if task.order.lap:
+            return super().run(task, ring)
+        rows = "collate" if task.parts is not None else f"rows {task.first} to {task.stop - 1}"
+        with self._recorder.span(Work.TASK, f"batch {task.number}, {rows}", *_place(task, task.first)):
+            return super().run(task, ring)
+
+    def _enter_lap(self, lap: int) -> None:
+        with contextlib.nullcontext() if lap else self._recorder.span(Work.SET_EPOCH):
+            super()._enter_lap(lap)
+
+    def _sampling(self) -> Sampling:
+        if self._task.order.lap:
+            return super()._sampling()
+        made = _TimedSampling(self._prepared, self.seeder, self._note, self._task, self._done)
+        made.recorder = self._recorder
+        return made
+
+    def _collate(self, keys: Sequence[Any], samples: Any) -> None:
+        with self._even_if_ragged(samples):
+            super()._collate(keys, samples)
+
+    def _get_items(self) -> None:
+        with self._even_if_ragged([None] * self._task.order.rows):
+            super()._get_items()
+
+    def _batch_callback(self) -> None:
+        with self._even_if_ragged([None] * (self._task.recipe.batch_size or 1)):
+            super()._batch_callback()
+
+    @contextlib.contextmanager
+    def _even_if_ragged(self, samples: Any) -> Iterator[None]:
+        """The profile goes on where samples do not stack: the user may just not have named the collate."""
+        try:
+            yield
+        except Failure as failure:
+            if not isinstance(failure.__context__, Mismatch):
+                raise
+            self._recorder.pen.write(Ragged(self._recorder.pid, clipped(failure.fault.summary)))
+            self._finish(list(samples), len(samples))
+
+    def _call_collate(self, function: Any, keys: Sequence[Any], samples: Any) -> Any:
+        if self._task.order.lap:
+            return super()._call_collate(function, keys, samples)
+        rows = runner._length(samples) if self._prepared.info.whole else len(keys)
+        with self._recorder.span(Work.COLLATE, "", *_place(self._task, 0), count=rows):
+            return super()._call_collate(function, keys, samples)
+
+
+class _TimedSampling(Sampling):
+    recorder: Recorder
+
+    def one_by_one(self, get: Callable[[Any], Any] | None = None) -> None:
+        call, rows = get or self._getter(), itertools.count(self._task.first)
+        info = self._prepared.info
+        count = runner._length if info.whole and info.kind is Kind.CALLBACK else lambda sample: 1
+        super().one_by_one(lambda key: self._timed(call, key, self._label(key), next(rows), count))
+
+    def all_at_once(self) -> Any:
+        whole, labels = super().all_at_once, [self._label(key) for key in self._keys]
+        return self._timed(lambda key: whole(), None, labels, 0, lambda batch: len(labels))
+
+    def _label(self, key: Any) -> int | str:
+        source = self._prepared.source
+        if isinstance(source, Map):  # whose keys go by position
+            key = source.keys[key]  # type: ignore[index]
+        if isinstance(key, numbers.Integral) and abs(int(key)) < 2**63:
+            return int(key)
+        return clipped(str(key), 200) if isinstance(key, str | PurePath) else show(key)
+
+    def _timed(
+        self, call: Callable[[Any], Any], key: Any, name: Label, row: int, count: Callable[[Any], int]
+    ) -> Any:
+        self.recorder.begin(Work.SAMPLE, name, *_place(self._task, row))
+        try:
+            sample = call(key)
+        except BaseException as error:
+            self.recorder.end(error=None if isinstance(error, StopIteration) else headline(error))
+            raise
+        self.recorder.end(lambda: (count(sample), _size(sample)))
+        return sample
+
+
+def _place(task: Task, row: int) -> tuple[int, int | None]:
+    return task.order.start + row, task.order.stream if isinstance(task.order, Read) else None
+
+
+def _size(sample: Any) -> int:
+    """The bytes that it adds to a batch. What cannot travel is for the runner to refuse."""
+    leaves: list[Any] = []
+    try:
+        flatten(sample, leaves)
+        return sum(map(_size_of_leaf, leaves))
+    except Exception:
+        return 0
+
+
+def _size_of_leaf(leaf: Any) -> int:
+    cls = type(leaf)
+    if cls in SCALAR_DTYPES:
+        return SCALAR_DTYPES[cls].itemsize
+    if cls in IMMUTABLE:
+        return len(leaf or "")
+    array = leaf if is_numpy_scalar(cls) else as_array(leaf)
+    return Packed(leaf).size if array is None or array.dtype.hasobject else int(array.nbytes)
