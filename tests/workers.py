@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import importlib.util
 import itertools
 import json
 import os
@@ -9,6 +10,7 @@ import secrets
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import processes
 import psutil
@@ -17,11 +19,24 @@ from coordination import PATIENCE, wait_until
 TOKEN = secrets.token_urlsafe(32)
 STOKER = (sys.executable, "-m", "stoker")
 LABELS = itertools.count(1)
+# Workers run the Stoker that the tests import, also where another checkout's is installed.
+PACKAGES = [
+    str(Path(importlib.util.find_spec(name).origin).parent.parent)
+    for name in ("stoker", "stoker_protocol", "stoker_worker")
+]
 
 
 def environment(changes):
     """Ours with `changes`, where None removes a variable."""
     return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
+
+
+def get(port, path):
+    """The status and the text of an HTTP request on loopback."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
 
 
 def address_of(*workers):
@@ -47,7 +62,7 @@ class Worker:
         settings = {
             "STOKER_TOKEN": TOKEN if listen.startswith("tcp") else None,
             "WORKER_LABEL": str(self.label),
-            "PYTHONPATH": str(self.folder),
+            "PYTHONPATH": os.pathsep.join([str(self.folder), *PACKAGES]),
             "TMPDIR": str(self.temporary),
         }
         arguments = ["--listen", listen, "--executors", executors, *flags]
@@ -105,10 +120,7 @@ class Worker:
 
     def status(self, path):
         """The HTTP status of `path` on the metrics port."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.listening["metrics_port"], timeout=PATIENCE)
-        with contextlib.closing(connection):
-            connection.request("GET", path)
-            return connection.getresponse().status
+        return get(self.listening["metrics_port"], path)[0]
 
     def family(self):
         return processes.family(self.pid)

@@ -1,6 +1,7 @@
 """The messages between a trainer's receiver and a `stoker worker`, on the control connection.
 
-Hello, Welcome and Refusal must decode in every version, so fields are only ever added at their ends.
+Releases meet during an upgrade, so fields are only ever added at the end, with a default: a peer passes over
+those that it does not know. A new type of message needs a new version.
 """
 
 import platform
@@ -16,6 +17,9 @@ VERSIONS = [1]
 RELEASE = "0.1.0"
 
 PING_SECONDS = 0.25
+PULSE_SECONDS = 1.0
+# What a trainer waits for. It is "setup" while no executor has the job ready.
+CAUSES = ("workers", "network", "device", "setup")
 # Bytes that a sender may have under way without an acknowledgement.
 DATA_WINDOW = 32 << 20
 UPLOAD_WINDOW = 8 << 20
@@ -23,6 +27,7 @@ DATA_FRAME = 1 << 20
 CHUNK = 240 << 10
 
 Size = Annotated[int, Meta(ge=0, le=MAX_BATCH_BYTES * 2)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 def python_minor(version: str | None = None) -> str:
@@ -71,14 +76,32 @@ class Linked(Record):
     """Worker to trainer: your data connection has arrived."""
 
 
+class Pulse(Record):
+    """A trainer's time since its last Pulse, of which each of `workers` exports an equal share."""
+
+    feed: int
+    workers: Annotated[int, Meta(ge=1)]
+    seconds: Seconds
+    waited: dict[str, Seconds]  # by cause
+
+
 class Ping(Record):
     """Both ways. A worker's has, for each busy feed, its oldest running task, the row, and the seconds."""
 
     running: tuple[tuple[int, int, int, float], ...] = ()
+    pulse: Pulse | None = None  # a trainer's
 
 
 class Draining(Record):
     """Worker to trainer: running tasks will finish, and all others come back."""
+
+
+class Loader(Record):
+    """Whose a feed is."""
+
+    name: str
+    id: int | None = None  # within its trainer; None if the trainer did not say
+    rank: int | None = None
 
 
 class Open(Record):
@@ -88,6 +111,7 @@ class Open(Record):
     manifest: Manifest
     max_age: float | None  # since refresh(): an older job is rebuilt
     sample_timeout: Annotated[float, Meta(gt=0)] | None
+    loader: Loader | None = None
 
 
 class Want(Record):
@@ -194,12 +218,33 @@ class JobStatus(Record):
     preloaded: bool
 
 
+class LoaderStatus(Record):
+    """On one worker, over the last few seconds."""
+
+    trainer: str
+    loader: Loader
+    sample_rate: float
+    byte_rate: float
+    executors: float  # busy, on average
+    waiting: dict[str, float] | None  # shares of the trainer's time, by cause; None before its first Pulse
+
+
+class Activity(Record):
+    loaders: list[LoaderStatus]
+    backlog: int  # tasks
+    memory: int  # held by all jobs
+    memory_limit: int
+    crashes: int  # of executors, timeouts included
+    errors: int
+
+
 class Status(Record):
     """Worker to trainer."""
 
     id: int
     jobs: list[JobStatus]
     evicted: bool
+    activity: Activity | None = None
 
 
 ToWorker = Hello | Ping | Open | Upload | Chunk | Ship | Run | Cancel | Forget | Close | Got | Inquire

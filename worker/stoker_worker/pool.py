@@ -38,6 +38,8 @@ from stoker_worker import note
 
 # How long a process gets to end in good order before it is killed.
 GRACE_SECONDS = 0.3
+# "routine" is for one that has used up an iterator, or was left with the task of a closed loader.
+RESTART_REASONS = ("crash", "timeout", "memory", "routine")
 _FAILED_STARTS = 3
 _executor_ids = itertools.count()
 
@@ -52,6 +54,7 @@ class Executor:
     growth: int = 0
     retiring: bool = False  # to be replaced, through no fault of a sample
     killed_for: str | None = None
+    restart_reason: str = "crash"  # if it were to end now
 
 
 class Listener(Protocol):
@@ -63,6 +66,7 @@ class Listener(Protocol):
     def announce(self, pool: "Pool", report: Ready | Broken | Notice) -> None: ...
     def executor_up(self, pool: "Pool", executor: Executor) -> None: ...
     def executor_down(self, pool: "Pool", executor: Executor, how: str) -> None: ...
+    def executor_exited(self, executor: Executor) -> None: ...
     def executor_grew(self, pool: "Pool") -> None: ...
     def task_done(self, pool: "Pool", executor: Executor, done: Done, fds: list[int]) -> None: ...
 
@@ -176,7 +180,7 @@ class Pool:
                 executor.growth = message.size
                 self._listener.executor_grew(self)
             case Spent():
-                executor.retiring = True
+                executor.retiring, executor.restart_reason = True, "routine"
             case Broken():
                 self.fail(message.fault)
             case Notice():
@@ -244,6 +248,7 @@ class Pool:
             return
         executor.link.close()
         how = executor.killed_for or cause_of_death(exited.code)
+        self._listener.executor_exited(executor)
         self._listener.executor_down(self, executor, how)
         if not executor.up:
             self._failed_starts += 1

@@ -121,6 +121,11 @@ class Queue:
         seat = self._seats.get(executor)
         return seat.tasks[0] if seat and seat.tasks else None
 
+    def not_begun(self) -> int:
+        """The tasks that wait, here or inside an executor."""
+        lanes = self._lanes.values()
+        return sum([len(lane.waiting) + sum([len(s.tasks) - 1 for s in lane.running]) for lane in lanes])
+
     def backlog(self) -> float:
         """The least expected work that any busy executor has behind its running task."""
         seats = [seat for lane in self._lanes.values() for seat in lane.running]

@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
@@ -33,6 +34,7 @@ class Server:
     """Jobs and feeds are named by the caller. Every task ends in one Done, Lost or Returned."""
 
     def __init__(self, loop: Loop, memory_budget: int) -> None:
+        self.restarts: Counter[str] = Counter()  # of executors, by reason
         self._loop = loop
         self._memory_budget = memory_budget
         self._queue = Queue()
@@ -106,6 +108,12 @@ class Server:
             for task in self._queue.cancel(feed):
                 self._feeds[feed].report(Returned(task.id), [])
 
+    def running(self) -> list[Task]:
+        return [task for executor in self._executors if (task := self._queue.running(executor))]
+
+    def backlog(self) -> int:
+        return self._queue.not_begun()
+
     def oldest_running(self, feed: int) -> tuple[Task, int, float] | None:
         """The feed's oldest running task, its executor's row, and the seconds spent on that row."""
         now = time.monotonic()
@@ -160,6 +168,9 @@ class Server:
                 self._queue.submit(task)
         self._loop.soon(self._dispatch)
 
+    def executor_exited(self, executor: Executor) -> None:
+        self.restarts[executor.restart_reason] += 1
+
     def executor_grew(self, pool: Pool) -> None:
         executors = [executor for executor in pool.executors.values() if executor.up]
         if any(executor.retiring for executor in executors):
@@ -168,7 +179,7 @@ class Server:
             return
         free = [executor for executor in executors if not self._queue.holds_stream(executor.id)]
         if fattest := max(free, key=lambda executor: executor.growth, default=None):
-            fattest.retiring = True
+            fattest.retiring, fattest.restart_reason = True, "memory"
             self._queue.close_executor(fattest.id)
             if self._queue.running(fattest.id) is None:
                 pool.kill(fattest)
@@ -232,6 +243,6 @@ class Server:
             limit = entry.timeout if entry else _ORPHAN_SECONDS
             if self._watch.overdue(executor, task, limit, now) and executor.killed_for is None:
                 self._queue.close_executor(executor.id)
-                executor.retiring = False
+                executor.retiring, executor.restart_reason = False, "timeout" if entry else "routine"
                 pool.kill(executor, f"timed out (sample_timeout is {limit:g} s) and was killed")
         self._dispatch()

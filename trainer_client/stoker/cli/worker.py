@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="P",
         help="where batches are fetched (default: a free one)",
     )
-    add("--metrics-port", type=int, metavar="P", help="serves /healthz and /readyz")
+    add("--metrics-port", type=int, metavar="P", help="serves /metrics, /healthz and /readyz")
     add("--preload", action="append", default=[], metavar="module:name", help="a job to set up now, and keep")
     add("--memory", type=int, metavar="BYTES", help="for all jobs (default: 80%% of the usable memory)")
     add("--idle-seconds", type=float, default=21_600, metavar="S", help="how long an unused job stays")

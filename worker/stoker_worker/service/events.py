@@ -5,9 +5,17 @@ import datetime
 import json
 import sys
 import time
+from collections import Counter
+
+REFUSAL_REASONS = ("auth", "mismatch", "malformed")
+
+# Since the worker started:
+logged: Counter[str] = Counter()  # by event
+refusals: Counter[str] = Counter()  # by reason, logged or not
 
 
 def log(event: str, level: str = "info", **fields: object) -> None:
+    logged[event] += 1
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
     with contextlib.suppress(OSError):
         sys.stderr.write(json.dumps({"time": now, "level": level, "event": event, **fields}) + "\n")
@@ -38,10 +46,11 @@ class Allowance:
         return count
 
 
-_refusals = Allowance(rate=0.2, burst=5)
+_refusal_lines = Allowance(rate=0.2, burst=5)
 
 
-def log_refusal(reason: str) -> None:
+def log_refusal(reason: str, text: str) -> None:
     """Strangers must not be able to fill the log."""
-    if _refusals.take():
-        log("refused", "warning", reason=reason, unlogged=_refusals.refused())
+    refusals[reason] += 1
+    if _refusal_lines.take():
+        log("refused", "warning", reason=text, unlogged=_refusal_lines.refused())

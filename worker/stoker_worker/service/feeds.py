@@ -10,6 +10,7 @@ from stoker_protocol.limits import MAX_BATCH_BYTES, MAX_BATCH_SIZE
 from stoker_protocol.messages import Done, Lost, Notice, Ready, Report, Returned, Task
 from stoker_worker.server import Server
 from stoker_worker.service.jobs import Jobs
+from stoker_worker.service.ledger import Ledger
 from stoker_worker.service.outflow import Outflow
 from stoker_worker.service.outlet import Budget, Outlet
 from stoker_worker.service.templates import ids
@@ -20,6 +21,8 @@ _MAX_TASKS = 1 << 16
 class Peer(Protocol):
     """The feed's session."""
 
+    trainer: str
+    ledger: Ledger
     budget: Budget
     outflow: Outflow | None  # None on ipc://
 
@@ -41,12 +44,15 @@ class Feed:
         self._jobs = jobs
         self._opened = opened
         self._ring = ring
+        self._submitted: dict[int, Task] = {}
         self._outlet = peer.outflow and Outlet(
             opened.feed, peer.budget, peer.outflow, self._submit, self._tell
         )
         self._job = jobs.join(opened.manifest, opened.max_age, self)
         fd = self._outlet.view.fd if self._outlet else -1 if ring is None else ring
         server.open_feed(self.id, self._job.id, fd, executors, opened.sample_timeout, self._report, id(peer))
+        loader = opened.loader or wire.Loader(opened.manifest.name)
+        self.account = peer.ledger.open(self.id, peer.trainer, loader)
 
     def shipped(self, fd: int, env: dict[str, str]) -> None:
         self._jobs.shipped(self._job, fd, env)
@@ -77,6 +83,7 @@ class Feed:
 
     def close(self) -> None:
         self._server.close_feed(self.id)
+        self._peer.ledger.close(self.id)
         self._jobs.leave(self._job, self)
         if self._outlet:
             self._outlet.close()
@@ -96,12 +103,17 @@ class Feed:
 
     def _submit(self, task: Task) -> None:
         task.feed = self.id
+        self._submitted[task.id] = task
         self._server.submit(task)
 
     def _report(self, report: Report, fds: list[int]) -> None:
-        if self._outlet and isinstance(report, Done | Lost | Returned):
-            self._outlet.ended(report, report.task, fds)
-            return
+        if isinstance(report, Done | Lost | Returned):
+            task = self._submitted.pop(report.task)
+            if isinstance(report, Done):
+                self.account.done(task, report)
+            if self._outlet:
+                self._outlet.ended(report, report.task, fds)
+                return
         if isinstance(report, Ready):
             self._compare(report)
             report = Ready(report.info)

@@ -1,10 +1,13 @@
-"""`/healthz` and `/readyz`, from a thread, so that a slow caller cannot hold up the event loop."""
+"""`/metrics`, `/healthz` and `/readyz`, from threads, so that a slow caller cannot hold up the event loop."""
 
 import socket
 import socketserver
 import threading
 import time
 from http.server import BaseHTTPRequestHandler
+
+from stoker_worker.service import exposition
+from stoker_worker.service.readings import Reading
 
 _STUCK_SECONDS = 30.0
 _MAX_CALLERS = 64
@@ -14,12 +17,22 @@ class Health(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
 
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, readings: list[Reading]) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
-        self.beat = time.monotonic()  # the event loop keeps both up to date
+        self.beat = time.monotonic()  # the event loop replaces these three
         self.not_ready: str | None = "starting"
+        self.readings = readings
+        self._rendered: tuple[list[Reading], bytes] = [], b""
+        self._rendering = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(3600,), daemon=True).start()
+
+    def metrics(self) -> bytes:
+        """Rendered once for each reading, so that no number of callers can take the GIL from the loop."""
+        with self._rendering:
+            if self._rendered[0] is not (readings := self.readings):
+                self._rendered = readings, exposition.render(readings)
+            return self._rendered[1]
 
     def verify_request(self, request: object, client_address: object) -> bool:
         return threading.active_count() < _MAX_CALLERS
@@ -34,12 +47,18 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         stuck = "the event loop is stuck" if time.monotonic() - self.server.beat > _STUCK_SECONDS else None
-        problems = {"/healthz": stuck, "/readyz": stuck or self.server.not_ready}
+        problems = {"/metrics": stuck, "/healthz": stuck, "/readyz": stuck or self.server.not_ready}
         path = self.path.partition("?")[0]
+        if path == "/metrics" and not stuck:
+            self._answer(200, self.server.metrics(), exposition.CONTENT_TYPE)
+            return
         problem = problems.get(path, "not found")
-        body = f"{problem or 'ok'}\n".encode()
-        self.send_response(404 if path not in problems else 503 if problem else 200)
-        self.send_header("Content-Type", "text/plain")
+        status = 404 if path not in problems else 503 if problem else 200
+        self._answer(status, f"{problem or 'ok'}\n".encode(), "text/plain")
+
+    def _answer(self, status: int, body: bytes, content_type: str) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)

@@ -67,7 +67,7 @@ class _Caller:
         else:
             admitted = self._same_user
         if not admitted:
-            log_refusal("a wrong token, or another user without one")
+            log_refusal("auth", "a wrong token, or another user without one")
             self._link.send(
                 wire.Refusal("did not accept the token: give both sides the same STOKER_TOKEN", "auth")
             )

@@ -3,7 +3,8 @@
 import logging
 import os
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -18,9 +19,13 @@ from stoker_worker.pool import Pool
 from stoker_worker.server import Server
 from stoker_worker.service.events import log
 from stoker_worker.service.folders import Folders
+from stoker_worker.service.histogram import Histogram
 from stoker_worker.service.templates import Template, Templates, ids
 
+START_STATES = ("warm", "warming", "cold")
+EVICTION_REASONS = ("idle", "memory", "too_large", "replaced", "asked_for")
 _UNWANTED_SET_UP_SECONDS = 60.0
+_SET_UP_SECONDS = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0, 1200.0, 3600.0)
 
 
 class User(Protocol):
@@ -46,6 +51,7 @@ class WarmJob:
     users: list[User] = field(default_factory=list)
     sender: User | None = None
     payload_bytes: int = 0  # until it has been shipped
+    size: int = 0  # its memory when it was last weighed
 
     @property
     def id(self) -> int:
@@ -83,7 +89,14 @@ class Jobs:
         self._aliases: dict[str, Manifest] = {}
         self._stock: dict[str, tuple[int, dict[str, str]]] = {}
         self._history: deque[Manifest] = deque(maxlen=64)
+        self.starts: Counter[str] = Counter()
+        self.evictions: Counter[str] = Counter()
+        self.set_up_seconds = Histogram(_SET_UP_SECONDS)
         self._tidy()
+
+    def __iter__(self) -> Iterator[WarmJob]:
+        """Those that have not failed, oldest first."""
+        return (job for job in self._all if not isinstance(job.pool.verdict, Broken))
 
     def stock(self, manifest: Manifest, fd: int, env: dict[str, str]) -> None:
         """This job is always started from `fd`, which the caller keeps open."""
@@ -99,10 +112,11 @@ class Jobs:
             state = "warm" if job.ready else "warming"
             text = f"its job is {state}, and {time.monotonic() - job.born:.1f} s old; refresh() rebuilds it"
         else:
-            text = f"its job is cold: {stale or self._difference(manifest)}"
+            state, text = "cold", f"its job is cold: {stale or self._difference(manifest)}"
             job, old = self._start(manifest), job
             if old:
                 self._retire(old, "replaced")
+        self.starts[state] += not user.preloads
         user.notice(Notice(logging.INFO, text))
         job.users.append(user)
         self._ask(job)
@@ -176,7 +190,9 @@ class Jobs:
         if job.template.output:
             job.template.output.read()
         if isinstance(report, Ready):
-            log("job_ready", job=name, digest=digest, seconds=round(time.monotonic() - job.born, 3))
+            seconds = time.monotonic() - job.born
+            self.set_up_seconds.add(seconds)
+            log("job_ready", job=name, digest=digest, seconds=round(seconds, 3))
         elif isinstance(report, Broken):
             fault = report.fault
             log(
@@ -198,6 +214,8 @@ class Jobs:
         digest = job.manifest.digest()
         if self._current.get(digest) is job:
             del self._current[digest]
+            if job.payload_bytes and not isinstance(job.pool.verdict, Broken):
+                self.evictions[reason.replace(" ", "_")] += 1
         if job in self._all and not job.users:
             if job.payload_bytes and not isinstance(job.pool.verdict, Broken):
                 log("job_evicted", job=job.manifest.name, digest=digest, reason=reason)
@@ -214,7 +232,9 @@ class Jobs:
         # Set-up can eat memory fast.
         self._loop.later(0.1 if any(not job.ready for job in self._all) else 0.25, self._tidy)
         now = time.monotonic()
-        sizes = {job: job.memory() for job in self._all if not isinstance(job.pool.verdict, Broken)}
+        for job in self:
+            job.size = job.memory()
+        sizes = {job: job.size for job in self}
         largest = max(sizes, key=sizes.__getitem__, default=None)
         # Warm jobs do not make way for one that could not fit anyway.
         for job in (
@@ -227,6 +247,7 @@ class Jobs:
                 del sizes[job]
         if sum(sizes.values()) > self.memory:
             job = max(sizes, key=sizes.__getitem__)
+            self.evictions["too_large"] += 1
             job.pool.fail(
                 Fault(
                     f"was ended because it holds {sizes[job] >> 20:,} MiB of memory, and the worker has "

@@ -14,6 +14,7 @@ from stoker_protocol.addresses import Place
 from stoker_protocol.errors import AuthError, ClusterError
 from stoker_protocol.loop import Loop
 from stoker_worker.server import Server
+from stoker_worker.service import readings
 from stoker_worker.service.events import log
 from stoker_worker.service.health import Health
 from stoker_worker.service.ipc import IpcListener
@@ -100,7 +101,8 @@ class Service:
             if config.metrics_port is not None:
                 where = f"the metrics port {config.metrics_port}"
                 hosts = [each.place.host for each in listeners if isinstance(each, TcpListener)]
-                self._health = Health(hosts[0] if hosts else "127.0.0.1", config.metrics_port)
+                first = readings.take(self._host, ready=False)
+                self._health = Health(hosts[0] if hosts else "127.0.0.1", config.metrics_port, first)
         except OSError as error:
             raise ClusterError(f"cannot listen on {where}: {error.strerror or error}") from None
         for listener in listeners:
@@ -115,12 +117,15 @@ class Service:
 
     def _tick(self) -> None:
         self._loop.later(wire.PING_SECONDS, self._tick)
-        for session in list(self._host.sessions):
+        host = self._host
+        for session in list(host.sessions):
             session.ping()
+        host.ledger.tick(time.monotonic(), host.server.running(), host.executors)
         warm = all([preload.warm for preload in self._preloads])  # noqa: C419 (each notes what it sees)
         if self._health:
             self._health.beat = time.monotonic()
-            self._health.not_ready = "draining" if self._host.draining else None if warm else "preloading"
+            self._health.not_ready = "draining" if host.draining else None if warm else "preloading"
+            self._health.readings = readings.take(host, ready=self._health.not_ready is None)
         if warm and not self._announced:
             self._announced = True
             log("ready")

@@ -3,19 +3,22 @@
 import os
 import platform
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from stoker_protocol import wire
 from stoker_protocol.messages import Returned
 from stoker_worker.server import Server
-from stoker_worker.service.events import log, log_refusal
+from stoker_worker.service.events import log, log_refusal, logged
 from stoker_worker.service.feeds import Feed
 from stoker_worker.service.jobs import Jobs
+from stoker_worker.service.ledger import Ledger
 from stoker_worker.service.outflow import Outflow
 from stoker_worker.service.outlet import Budget
 
 SILENCE_SECONDS = 60.0
+ERROR_KINDS = ("sample", "forgiven", "job", "internal")
 _MAX_FEEDS = 1024
 
 
@@ -30,6 +33,20 @@ class Host:
     memory: int
     sessions: list["Session"] = field(default_factory=list)
     draining: bool = False
+    ledger: Ledger = field(default_factory=Ledger)
+
+    def errors(self) -> Counter[str]:
+        return self.ledger.errors + Counter(job=logged["job_failed"], internal=logged["internal_error"])
+
+    def activity(self) -> wire.Activity:
+        return wire.Activity(
+            loaders=self.ledger.statuses(),
+            backlog=self.server.backlog(),
+            memory=sum(job.size for job in self.jobs),
+            memory_limit=self.jobs.memory,
+            crashes=self.server.restarts["crash"] + self.server.restarts["timeout"],
+            errors=self.errors().total(),
+        )
 
     def answer(self, hello: wire.Hello) -> wire.Welcome | wire.Refusal:
         python = platform.python_version()
@@ -45,7 +62,7 @@ class Host:
             return wire.Refusal("is draining", "later")
         else:
             return wire.Welcome(max(common), wire.RELEASE, python, self.name, self.executors)
-        log_refusal(f"the worker {reason}")
+        log_refusal("mismatch", f"the worker {reason}")
         return wire.Refusal(reason, "mismatch")
 
 
@@ -62,8 +79,9 @@ class Session:
     ) -> None:
         self.budget = Budget()
         self.outflow = outflow
+        self.trainer = trainer[:200]
+        self.ledger = host.ledger
         self._host = host
-        self._trainer = trainer[:200]
         self._send = send
         self._hang_up = hang_up
         self._feeds: dict[int, Feed] = {}
@@ -71,7 +89,11 @@ class Session:
         self._stored = 0
         self._heard = time.monotonic()
         host.sessions.append(self)
-        log("trainer_connected", trainer=self._trainer)
+        log("trainer_connected", trainer=self.trainer)
+
+    @property
+    def feeding(self) -> bool:
+        return bool(self._feeds)
 
     @property
     def idle(self) -> bool:
@@ -112,7 +134,7 @@ class Session:
     def close(self, reason: str) -> None:
         if self in self._host.sessions:
             self._host.sessions.remove(self)
-            log("trainer_left", trainer=self._trainer, reason=reason)
+            log("trainer_left", trainer=self.trainer, reason=reason)
             while self._feeds:
                 self._feeds.popitem()[1].close()
             while self._uploads:
@@ -151,9 +173,10 @@ class Session:
                 self._feeds.pop(message.feed).close()
             case wire.Inquire():
                 evicted = message.evict is not None and host.jobs.evict(message.evict)
-                self.send(wire.Status(message.id, host.jobs.statuses(), evicted))
-            case wire.Ping():
-                pass
+                self.send(wire.Status(message.id, host.jobs.statuses(), evicted, host.activity()))
+            case wire.Ping(pulse=pulse):
+                if pulse and pulse.feed in self._feeds:
+                    self._feeds[pulse.feed].account.pulse(pulse)
             case _:
                 raise ValueError("it is out of place")
 

@@ -33,7 +33,7 @@ class TcpListener:
         self._zap = Reader(loop, zap, self._vet)
         self.control = Reader(loop, self._guarded(b"control", sockets.CONTROL_FRAME), self._read_control)
         self.control.monitor(
-            zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, lambda _: log_refusal("a handshake with another key")
+            zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, lambda _: log_refusal("auth", "a handshake with another key")
         )
         self.data = Reader(loop, self._guarded(b"data", 0), self._read_data)
 
@@ -73,7 +73,7 @@ class TcpListener:
         else:
             allowed = False
         if not allowed:
-            log_refusal(f"a stranger on the {domain.decode()} port")
+            log_refusal("auth", f"a stranger on the {domain.decode()} port")
         self._zap.socket.send_multipart([version, request, b"200" if allowed else b"400", b"", name, b""])
 
     def _read_control(self) -> None:
@@ -82,7 +82,7 @@ class TcpListener:
         try:
             messages: list[wire.ToWorker] = decode(wire.ToWorker, b"".join(frames))
         except ValueError as error:
-            log_refusal(str(error))
+            log_refusal("malformed", str(error))
             if caller:
                 caller.session.close(f"it sent {error}")
             return

@@ -1,4 +1,7 @@
-"""The methods of a `stoker.Cluster`, carried out: wait for a first pod, list pods, warm a job, evict one."""
+"""The methods of a `stoker.Cluster`, carried out: wait for a first pod, list pods, warm a job, evict one.
+
+A "glance", for `stoker top`, lists pods without waiting for those that have fallen quiet.
+"""
 
 import os
 import time
@@ -80,7 +83,7 @@ class Desk:
         overdue = time.monotonic() >= self._deadline
         if errand.job is not None and self.parcel.fault:
             self._answer.failure = Broken(self.parcel.fault)
-        elif not up and not self._awaited and errand.verb != "workers":
+        elif not up and not self._awaited and errand.verb not in ("workers", "glance"):
             if not cluster.refused and not overdue:
                 return
             waited = f"has had no worker for {cluster.settings.timeout:g} s"
@@ -91,7 +94,8 @@ class Desk:
             for pod in up:
                 self._ask(pod, errand)
                 pod.ship_wanted()
-            if self._awaited or not (cluster.settled or overdue):
+            awaited = [pod for pod in self._awaited if not (pod.quiet and errand.verb == "glance")]
+            if awaited or not (cluster.settled or overdue):
                 return
         self._finish(send=True)
 

@@ -14,10 +14,12 @@ from stoker.receiver.remote.blame import blamed
 from stoker.receiver.remote.inflow import Stretch, Transfer, row_stretches, size_of
 from stoker.receiver.remote.members import Members
 from stoker.receiver.remote.pod import Pod
+from stoker.receiver.remote.pulse import Pulse
 from stoker.receiver.remote.roster import Roster
 from stoker.receiver.remote.router import Assignment, Router
 from stoker_protocol import sealing, wire
 from stoker_protocol.addresses import Place
+from stoker_protocol.labels import label
 from stoker_protocol.loop import Loop
 from stoker_protocol.messages import (
     IDLE,
@@ -66,6 +68,7 @@ class Fleet:
         self._ring = RingView(os.dup(ring_fd))
         self._refreshed_at = time.monotonic() if remote.fresh else None
         self._router = Router()
+        self._pulse = Pulse(ring_fd)
         self._roster = Roster(loop, cluster, self, self._settings.recipe.rank, self._open_feed, self._tell)
         self._cancelled: set[int] = set()  # tasks on direct pods
         self._deaths: Counter[int] = Counter()
@@ -109,6 +112,7 @@ class Fleet:
     def close(self) -> None:
         if self._parcel_changed in self.parcel.listeners:
             self.parcel.listeners.remove(self._parcel_changed)
+        self._report_waiting()
         self._over, self._router = True, Router()
         for pod, lease in self._roster.leases.items():
             pod.close_feed(lease.feed)
@@ -281,7 +285,13 @@ class Fleet:
 
     def _open_feed(self, pod: Pod) -> int:
         max_age = None if self._refreshed_at is None else time.monotonic() - self._refreshed_at
-        return pod.open_feed(self, max_age, self._settings.sample_timeout, self._ring.fd)
+        settings = self._settings
+        loader = wire.Loader(label(settings.name), self.intake.feed, settings.recipe.rank)
+        return pod.open_feed(self, max_age, settings.sample_timeout, self._ring.fd, loader)
+
+    def _report_waiting(self) -> None:
+        leases = self._roster.leases.items()
+        self._pulse.report({pod: lease.feed for pod, lease in leases if not (pod.quiet or lease.fault)})
 
     def _parcel_changed(self) -> None:
         if self._over:
@@ -296,7 +306,9 @@ class Fleet:
 
     def _judge(self) -> None:
         if not self._over:
-            self._roster.judge(serving=bool(self._router.capacity()[0]))
+            serving = bool(self._router.capacity()[0])
+            self._pulse.set_serving(serving)
+            self._roster.judge(serving=serving)
             self._advance_soon()
 
     def _tell(self, report: Notice | Broken) -> None:
@@ -316,3 +328,5 @@ class Fleet:
             self._fed_at, roster.size = now, roster.size * (1 if warming else 2)
         self._cluster.review()
         self.changed(None)
+        if self._pulse.due:
+            self._report_waiting()

@@ -78,14 +78,19 @@ class Pod:
             self._line.send(message, [os.dup(fd) for fd in fds])
 
     def open_feed(
-        self, tenant: Tenant, max_age: float | None, timeout: float | None, ring: int | None
+        self,
+        tenant: Tenant,
+        max_age: float | None,
+        timeout: float | None,
+        ring: int | None,
+        loader: wire.Loader | None = None,
     ) -> int:
         """The feed lasts until `close_feed`, or until the pod goes down."""
         feed = next(self._ids)
         self._tenants[feed] = tenant
         assert tenant.parcel.manifest
         rings = [ring] if self.direct and ring is not None else []
-        self.send(wire.Open(feed, tenant.parcel.manifest, max_age, timeout), *rings)
+        self.send(wire.Open(feed, tenant.parcel.manifest, max_age, timeout, loader), *rings)
         return feed
 
     def close_feed(self, feed: int) -> None:
