@@ -1,0 +1,111 @@
+"""A trainer's own metrics. Names and labels are public, and only ever grow: see docs/observability.md."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Self
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from stoker.loader import Loader
+from stoker_protocol import arguments
+from stoker_protocol.labels import label
+
+__all__ = ["Collector", "Server", "serve"]
+
+_PREFIX = "stoker_loader_"
+_LIMITS = ("workers", "network", "device", "trainer")
+# By metric: the key of stats(), and the help.
+_FROM_STATS = {
+    "batches_total": ("batches", "Batches that the trainer has taken."),
+    "samples_total": ("samples", "Samples that the trainer has taken."),
+    "batch_bytes_total": ("bytes", "Bytes that the trainer has taken."),
+    "wait_seconds_total": ("wait_seconds", "Time that next() has waited for batches."),
+    "network_wait_seconds_total": ("network_wait_seconds", "The part of the wait with bytes under way."),
+    "device_wait_seconds_total": ("device_wait_seconds", "The part of the wait spent on device copies."),
+    "skipped_samples_total": ("skipped", "Samples dropped by on_error."),
+    "replaced_samples_total": ("replaced", "Samples replaced by on_error."),
+    "repeated_samples_total": ("repeated", "Samples repeated to keep ranks even."),
+    "executor_restarts_total": ("restarts", "Executors that died or timed out on this loader's tasks."),
+    "epoch": ("epoch", "The epoch being iterated."),
+    "ready_batches": ("ready", "Finished batches that the trainer has not taken."),
+    "prefetch_batches": ("prefetch", "Batches that may be made ahead."),
+    "ring_bytes": ("ring_bytes", "What the ring holds."),
+    "ring_limit_bytes": ("memory", "What the ring may hold."),
+    "setup_seconds": ("setup_seconds", "From construction to the end of set-up."),
+    "first_batch_seconds": ("first_batch_seconds", "From construction to the first batch taken."),
+}
+
+
+class Collector:
+    """For a prometheus-client registry. It reads `stats()` at each scrape, and keeps no loader alive."""
+
+    def __init__(self, *loaders: Loader) -> None:
+        self._loaders: dict[str, weakref.ref[Loader]] = {}
+        self._highest: dict[tuple[str, str], float] = {}
+        for loader in loaders:
+            if not isinstance(loader, Loader):
+                raise TypeError(f"metrics are of a stoker.Loader, not of {arguments.show(loader)}")
+            name = first = label(loader.stats()["name"])
+            number = 1
+            while name in self._loaders:  # as with two loaders of one class of source
+                name = f"{first} #{(number := number + 1)}"
+            self._loaders[name] = weakref.ref(loader)
+
+    def collect(self) -> Iterator[Metric]:
+        loaders = {name: reference() for name, reference in self._loaders.items()}
+        all_stats = {name: loader.stats() for name, loader in loaders.items() if loader is not None}
+        for metric, (key, text) in _FROM_STATS.items():
+            counter = metric.endswith("_total")
+            kind = CounterMetricFamily if counter else GaugeMetricFamily
+            family = kind(_PREFIX + metric, text, labels=["loader"])
+            for name, stats in all_stats.items():
+                if (value := stats[key]) is not None:
+                    family.add_metric([name], self._rising(name, key, value) if counter else value)
+            yield family
+        limits = GaugeMetricFamily(
+            f"{_PREFIX}limit", "1 for what has set the pace of late.", labels=["loader", "limit"]
+        )
+        for name, stats in all_stats.items():
+            for limit in _LIMITS:
+                limits.add_metric([name, limit], int(stats["limit"] == limit))
+        yield limits
+
+    def _rising(self, name: str, key: str, value: float) -> float:
+        """`wait_seconds` can dip as a wait ends, which Prometheus would take for a restart."""
+        self._highest[name, key] = max(value, self._highest.get((name, key), 0))
+        return self._highest[name, key]
+
+
+class Server:
+    """`/metrics` on a daemon thread. Get one from `serve`."""
+
+    def __init__(self, collector: Collector, host: str, port: int) -> None:
+        registry = CollectorRegistry()
+        registry.register(collector)
+        self._server, self._thread = start_http_server(port, host, registry)
+        self.port = self._server.server_port
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._server.shutdown()
+            self._thread.join()
+        self._server.server_close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def serve(*loaders: Loader, port: int, host: str = "127.0.0.1") -> Server:
+    """Serves the loaders' metrics until it is closed, or the process ends.
+
+    Args:
+        port: 0 picks a free one, which the result has as `port`.
+        host: The address to listen on; "0.0.0.0" lets other machines scrape it.
+    """
+    return Server(
+        Collector(*loaders), arguments.text("host", host), arguments.integer("port", port, 0, 65535)
+    )
