@@ -42,12 +42,16 @@ class Worker:
             self.process = subprocess.Popen(command, cwd=folder, env=env, stderr=log)
 
     def address(self) -> str:
-        return wait_for("a worker to listen", self._logged_address)
+        return self.listening()["address"]
 
-    def _logged_address(self) -> str | None:
+    def listening(self) -> dict[str, Any]:
+        """Its log's line on where it listens."""
+        return wait_for("a worker to listen", self._logged_listening)
+
+    def _logged_listening(self) -> dict[str, Any] | None:
         for line in self.log.read_text().split("\n")[:-1]:
             if line.startswith("{") and (entry := json.loads(line))["event"] == "listening":
-                return entry["address"]
+                return entry
         if self.process.poll() is not None:
             raise RuntimeError(f"a worker exited with status {self.process.returncode} before it listened")
         return None
@@ -81,12 +85,23 @@ class Pool(contextlib.ExitStack):
         super().__init__()
         self.token = secrets.token_urlsafe(32)
 
-    def start(self, executors: int, host: str | None = LOOPBACK, *, wrapper: Sequence[str] = ()) -> Worker:
-        """Start a worker on `host`, or on ipc:// without one, and do not wait for it."""
+    def start(
+        self,
+        executors: int,
+        host: str | None = LOOPBACK,
+        *,
+        wrapper: Sequence[str] = (),
+        program: Sequence[str] = ("-m", "stoker"),
+        flags: Sequence[str] = (),
+    ) -> Worker:
+        """Start a worker on `host`, or on ipc:// without one, and do not wait for it.
+
+        `program` is what Python runs as the `stoker` command.
+        """
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         listen = f"tcp://{host}:0" if host else f"ipc://{folder}/socket"
-        flags = ["--listen", listen, "--executors", str(executors)]
-        worker = Worker(folder, [*wrapper, sys.executable, "-m", "stoker", "worker", *flags], self.token)
+        flags = ["--listen", listen, "--executors", str(executors), *flags]
+        worker = Worker(folder, [*wrapper, sys.executable, *program, "worker", *flags], self.token)
         self.callback(worker.stop)
         return worker
 
