@@ -1,0 +1,123 @@
+"""`promtool test rules` on the chart's alerts. Series have a value a minute: `a+bxn` takes n steps of b."""
+
+import json
+import re
+
+import pytest
+from scraping import POOL, run
+
+
+def series(name, values, instance="a", job=POOL, **labels):
+    text = ", ".join(
+        f'{key}="{value}"' for key, value in {"job": job, "instance": instance, **labels}.items()
+    )
+    return {"series": f"stoker_worker_{name}{{{text}}}", "values": values}
+
+
+def trainer(values, cause="workers", instances="ab", **labels):
+    """Its minute is shared among the workers."""
+    share = f"0+{60 / len(instances)}x60"
+    return [
+        *(series("trainer_seconds_total", share, each, loader="train", **labels) for each in instances),
+        *(
+            series("trainer_wait_seconds_total", values, each, loader="train", cause=cause, **labels)
+            for each in instances
+        ),
+    ]
+
+
+def memory(active, idle=0, ended="0x60"):
+    return [
+        series("job_memory_limit_bytes", "100x60"),
+        *(series("job_memory_bytes", f"{active / 2}x60", source=name, state="active") for name in "xy"),
+        series("job_memory_bytes", f"{idle}x60", source="z", state="idle"),
+        series("job_evictions_total", ended, reason="too_large"),
+        series("job_evictions_total", "0+1x60", reason="memory"),
+    ]
+
+
+def starts(values, state="cold", instances="a"):
+    return [series("starts_total", values, each, state=state) for each in instances]
+
+
+def restarts(values, reason):
+    return [series("executor_restarts_total", values, reason=reason)]
+
+
+STARVED, NO_READY = "StokerTrainersStarved", "StokerNoReadyWorkers"
+CRASHING, MEMORY, COLD = "StokerExecutorsCrashing", "StokerMemoryPressure", "StokerRepeatedColdStarts"
+
+# At the 60th minute. With words from what the alert must say.
+FIRING = {
+    "too few workers": (STARVED, trainer("0+15x60"), ["50%", "train", "add replicas"]),
+    "a slow link": (STARVED, trainer("0+6x60", "network"), ["20%", "faster link"]),
+    "slow copies": (STARVED, trainer("0+6x60", "device"), ["Copies to the GPU"]),
+    "an endless set-up": (STARVED, trainer("0+30x60", "setup"), ["`preload`"]),
+    "all unready": (NO_READY, [series("ready", "1x50 0x9", each) for each in "ab"], ["-n ml get pods"]),
+    "pods gone": (NO_READY, [series("ready", "1x50 stale")], [POOL]),
+    "only another pool": (NO_READY, [series("ready", "1x60", job="ml/other")], [POOL]),
+    "crashes": (CRASHING, restarts("0x50 1+1x9", "crash"), ["OOM kills"]),
+    "timeouts": (CRASHING, restarts("0x50 1+1x9", "timeout"), ["sample_timeout"]),
+    "jobs in use": (MEMORY, memory(active=95), ["resources.limits.memory"]),
+    "a job was ended": (MEMORY, memory(active=10, ended="0x45 1x14"), ["on a "]),
+    "never warm": (COLD, starts("0+0.1x60"), ["6 jobs", "`key`"]),
+}
+QUIET = {
+    "5% on each of eight workers": (STARVED, trainer("0+0.375x60", instances="abcdefgh")),
+    "a short stall": (STARVED, trainer("0x54 30+30x5")),
+    "another pool starves": (STARVED, trainer("0+15x60", job="ml/other")),
+    "one is ready": (NO_READY, [series("ready", "0x60"), series("ready", "1x60", "b")]),
+    "a short gap": (NO_READY, [series("ready", "1x57 0x2")]),
+    "one bad sample": (CRASHING, restarts("0x55 3x4", "crash")),
+    "old crashes": (CRASHING, restarts("0+5x30 150x29", "crash")),
+    "replaced for memory": (CRASHING, restarts("0+5x60", "memory")),
+    "idle jobs fill it": (MEMORY, memory(active=50, idle=49)),
+    "one job on many workers": (COLD, starts("0x30 1x29", instances="abcdefgh")),
+    "warm starts": (COLD, starts("0+9x60", "warm")),
+}
+
+
+@pytest.fixture
+def failures(chart, tmp_path):
+    """What promtool says of each case that does not meet `expectation(alert)`."""
+
+    def test(cases, expectation):
+        tests = [
+            {"name": name, "interval": "1m", "input_series": inputs, **expectation(alert)}
+            for name, (alert, inputs, *_) in cases.items()
+        ]
+        (tmp_path / "rules.json").write_text(json.dumps(chart["PrometheusRule"]["spec"]))
+        (tmp_path / "test.json").write_text(json.dumps({"rule_files": ["rules.json"], "tests": tests}))
+        result = run("promtool", "test", "rules", tmp_path / "test.json")
+        _, *parts = re.split(r"^ +name: (.*),$", result.stdout + result.stderr, flags=re.MULTILINE)
+        assert parts or result.returncode == 0, result.stdout + result.stderr
+        return dict(zip(parts[::2], parts[1::2], strict=True))
+
+    return test
+
+
+def fires(alert):
+    count = f'count(ALERTS{{alertname="{alert}", alertstate="firing", job="{POOL}", namespace="ml"}})'
+    once = [{"labels": "{}", "value": 1}]
+    return {"promql_expr_test": [{"expr": count, "eval_time": "60m", "exp_samples": once}]}
+
+
+def is_quiet(alert):
+    return {"alert_rule_test": [{"alertname": alert, "eval_time": "60m", "exp_alerts": []}]}
+
+
+def test_alerts_fire_and_say_what_to_do(failures):
+    assert failures(FIRING, fires) == {}
+    shown = failures(FIRING, is_quiet)  # promtool prints the alerts that it did not expect
+    for name, (_, _, words) in FIRING.items():
+        assert all(word in shown[name] for word in words), shown[name]
+
+
+def test_alerts_stay_quiet(failures):
+    assert failures(QUIET, is_quiet) == {}
+
+
+def test_each_alert_is_tried_both_ways(chart):
+    (group,) = chart["PrometheusRule"]["spec"]["groups"]
+    alerts = {rule["alert"] for rule in group["rules"]}
+    assert alerts == {case[0] for case in FIRING.values()} == {case[0] for case in QUIET.values()}
