@@ -61,7 +61,10 @@ def test_it_shows_who_waits_and_follows_the_cluster(pod, serve, connect, load, c
     trainer = closing(Trainer(load(source, 8, cluster=cluster, name=HOSTILE, shard=(3, 4))))
     terminal = closing(Terminal(address, "--interval", "0.2"))
     for worker in pod, other:
-        scrape_when(worker, "trainer_wait_seconds_total", bool, cause="workers")
+        waited = "trainer_wait_seconds_total"
+        set_up = scrape_when(worker, waited, bool, cause="workers")(waited, cause="setup")
+        scrape_when(worker, waited, lambda seconds, set_up=set_up: seconds > 2 * set_up, cause="workers")
+        scrape_when(worker, "trainer_seconds_total", bool, loader="idle")
 
     result = top(address, FORCE_COLOR="1")
     assert (result.returncode, result.stderr) == (0, "")

@@ -140,7 +140,7 @@ def test_a_wait_for_set_up_is_told_from_a_wait_for_samples(pod, connect, load, j
     found = scrape_when(pod, waited, bool, loader="cold", cause="workers")
     later = scrape_when(pod, waited, lambda seconds: seconds > found(waited, loader="cold"), loader="cold")
     assert later(waited, loader="cold", cause="setup") == found(waited, loader="cold", cause="setup")
-    assert later("backlog_tasks") + later("busy_executors") > 0
+    scrape_when(pod, "backlog_tasks", bool)
 
 
 def test_a_slow_link_is_named_and_raises_no_demand(pod, connect, load, closing):
@@ -155,4 +155,4 @@ def test_a_slow_link_is_named_and_raises_no_demand(pod, connect, load, closing):
     found = scrape_when(pod, waited, lambda seconds: seconds > 1.5, loader="far")
     assert found(waited, loader="far", cause="network") > 2 * found(waited, loader="far", cause="workers")
     assert found("demand_seconds_total", loader="far") == found("busy_seconds_total", loader="far") > 0
-    assert found("unsent_bytes") > 0
+    scrape_when(pod, "unsent_bytes", bool)
