@@ -11,7 +11,7 @@ import numpy as np
 
 import stoker
 
-PLANTED = 0.8  # seconds, where the profiler speaks up at 0.5
+PLANTED = 0.7  # seconds, where the profiler speaks up at 0.5
 
 
 def burn(seconds):
@@ -208,3 +208,11 @@ def slow_collate(samples):
 
 def large(index):
     return np.zeros(1_000_000, np.uint8)
+
+
+class CrashesWhenPickled(Healthy):
+    def __reduce__(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def __getitem__(self, index):
+        return one_slow(index)

@@ -15,6 +15,13 @@ import pytest
 from profile_sources import PLANTED, Calling
 
 import stoker
+from stoker.profiling import figures, session
+
+
+@pytest.fixture(autouse=True)
+def no_second_import(monkeypatch):
+    """Timing the import of `profile_sources` would cost each test an interpreter."""
+    monkeypatch.setattr(session, "_AT_HAND", session._AT_HAND | {"profile_sources"})
 
 
 def profile(source, batch_size=8, workers=2, **options):
@@ -43,8 +50,7 @@ def only_finding(report):
         ("streams", "streams"),
     ],
 )
-def test_a_healthy_source_of_any_kind_gets_no_alarm(name, kind, monkeypatch):
-    monkeypatch.delitem(sys.modules, "profile_sources")
+def test_a_healthy_source_of_any_kind_gets_no_alarm(name, kind):
     report = profile(f"profile_sources:{name}")
     assert (report.error, report.findings) == (None, []), report
     assert (report.source.kind, report.samples.count, report.samples.mean_bytes) == (kind, 40, 1008)
@@ -73,6 +79,12 @@ def test_an_unpicklable_attribute_is_no_failure():
     finding = only_finding(report)
     assert (finding.cause, finding.subject) == ("unpicklable", "source.cache['lock']")
     assert report.samples.count == 40
+
+
+def test_one_slow_index_and_a_pickle_that_crashes():
+    report = profile(planted.CrashesWhenPickled())
+    found = [(finding.cause, finding.subject) for finding in report.findings]
+    assert (report.error, found) == (None, [("slow_sample", 23), ("unpicklable", "source")]), report
 
 
 def test_one_slow_sample_is_named_by_its_key():
@@ -155,7 +167,7 @@ def test_the_callers_source_and_generators_are_unchanged():
     ],
 )
 def test_a_failing_sample_leaves_the_report_so_far(function, words):
-    timeout = 1.5 if words == "--timeout" else 60
+    timeout = 1 if words == "--timeout" else 60
     report = profile(stoker.Map(range(40), getattr(planted, function)), timeout=timeout)
     error = report.error
     assert (error.stage, error.index) == ("samples", 23), report
@@ -180,8 +192,6 @@ def test_the_trace_is_a_timeline_of_tasks_on_executors(tmp_path):
 
 
 def test_the_docs_name_every_key():
-    from stoker.profiling import figures
-
     page = (Path(__file__).parent.parent / "docs/profiler.md").read_text()
     quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))
     keys = {key for part in vars(figures).values() for key in getattr(part, "__struct_fields__", ())}

@@ -5,10 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import processes
 import profile_sources as planted
 import pytest
+from cluster.networks import Proxy
 from coordination import PATIENCE
 from workers import TOKEN, environment, long_lived
 
@@ -156,15 +158,15 @@ def test_a_cluster_is_measured_on_its_workers(command, worker, tmp_path):
     assert {machines[each["pid"]] for each in events if each.get("cat") == "task"} == {worker.address}
 
 
-def test_the_measured_link_goes_into_the_advice_and_no_job_stays(worker):
+def test_a_slow_link_is_measured_and_named_and_no_job_stays(worker, closing):
+    def throttled(chunk):
+        time.sleep(len(chunk) / 20e6)
+        return chunk
+
     keys = planted.names()
-    with stoker.connect(worker.address, token=TOKEN) as cluster:
-        report = stoker.profile(stoker.Map(keys, planted.large), 8, cluster=cluster, step_time=1e-5)
-        assert cluster.workers()[0].jobs == []
-    assert (report.error, report.samples.count, len(list(keys))) == (None, 40, 40), report
-    assert report.advice.bandwidth_needed == pytest.approx(8e11)
-    assert report.advice.batch_seconds >= 8e6 / report.run.bandwidth
-    assert (
-        report.findings[0].cause
-        == {"network": "slow_link", "workers": "too_few_workers"}[report.advice.limit]
-    )
+    cluster = closing(stoker.connect(closing(Proxy(worker, throttled)).address, token=TOKEN))
+    report = stoker.profile(stoker.Map(keys, planted.large), 2, samples=4, cluster=cluster, step_time=0.001)
+    assert (report.error, report.samples.count, len(list(keys))) == (None, 4, 40), report
+    assert (report.findings[0].cause, report.advice.limit) == ("slow_link", "network")
+    assert report.run.bandwidth < 40e6 and report.advice.bandwidth_needed == pytest.approx(2e9)
+    assert cluster.workers()[0].jobs == []

@@ -1,6 +1,7 @@
 """Say where a source's start-up and samples spend their time, and what to change."""
 
 import argparse
+import contextlib
 import os
 import sys
 
@@ -45,11 +46,15 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         args.parser.error(f"--trace cannot be written: {error}")
     # Whatever the source prints, from Python or from C and whenever, goes to standard error.
-    with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as output:
-        os.dup2(2, 1)
-        if sys.stderr.isatty():
-            print("Profiling. Ctrl-C gives the report so far.", file=sys.stderr)
-        report = profiling.run(request)
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    if sys.stderr.isatty():
+        print("Profiling. Ctrl-C gives the report so far.", file=sys.stderr)
+    report = profiling.run(request)
+    with (
+        contextlib.suppress(BrokenPipeError),
+        open(stdout, "w", encoding=sys.stdout.encoding, errors="backslashreplace") as output,
+    ):
         print(report.to_json() if args.json else report, file=output)
     return 130 if report.interrupted else 1 if report.error else 0
 

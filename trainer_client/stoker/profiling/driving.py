@@ -16,6 +16,7 @@ from stoker.receiver.messages import Cursor
 from stoker_worker.profiling.events import Work
 
 _LOOK_SECONDS = 0.2
+_START_SECONDS = 30.0  # for Stoker's own processes, and for shipping
 
 
 class Hung(Exception):
@@ -32,18 +33,18 @@ class Progress:
 
 
 def await_set_up(loader: Loader, timeout: float, look: Callable[[], Log]) -> None:
-    """The profiler's own pickle of the source has a limit of its own, and does not count."""
-    started = time.monotonic()
+    """Set-up, the profiler's own pickle of the source and `worker_init` get `timeout` seconds each."""
+    deadline = time.monotonic() + 3 * timeout + _START_SECONDS
     while True:
         with contextlib.suppress(TimeoutError):
             loader._reader.feed.wait_for_set_up(time.monotonic() + _LOOK_SECONDS)
             return
         log, now = look(), time.monotonic()
-        pickles = [root for roots in log.roots.values() for root in roots if root.work is Work.PICKLE]
-        spent = [(span.end if span.finished else now) - max(span.start, started) for span in pickles]
-        first = min([roots[0].start for roots in log.roots.values() if roots[0].start > started], default=now)
-        if now - min(first, started + timeout) - min(max([0, *spent]), timeout + 1) > timeout:
-            raise Hung(next((span for span in log.running() if span.work is not Work.PICKLE), None))
+        for span in log.running():
+            if span.work is not Work.PICKLE and now - log.roots[span.process][0].start > timeout:
+                raise Hung(span)
+        if now > deadline:
+            raise Hung(None)
 
 
 def take_batches(loader: Loader, request: Request, progress: Progress, look: Callable[[], Log]) -> None:
@@ -76,9 +77,9 @@ def take_batches(loader: Loader, request: Request, progress: Progress, look: Cal
 
 def _is_over(log: Log, deadline: float, timeout: float, waiting_since: float) -> bool:
     """A call that began in time gets to end: it may be the very one that is sought."""
-    now, running = time.monotonic(), [span for span in log.running() if span.work is not Work.PICKLE]
+    now, running = time.monotonic(), [span for span in log.running() if span.work is not Work.TASK]
     oldest = min(running, key=lambda span: span.start, default=None)
-    if oldest and now - oldest.start > timeout and oldest.work is not Work.TASK:
+    if oldest and now - oldest.start > timeout:
         raise Hung(oldest)
     if now < deadline:
         return False
@@ -89,5 +90,5 @@ def _is_over(log: Log, deadline: float, timeout: float, waiting_since: float) ->
         return False
     # An exception, or the third crash, is reported only at its batch's turn.
     failing = any(span.work in (Work.SAMPLE, Work.COLLATE) for span in log.failed) or log.retrying()
-    begun = any(span.start < deadline and span.work is not Work.TASK for span in running)
+    begun = any(span.start < deadline for span in running)
     return not begun and (not failing or now - deadline > timeout)

@@ -13,7 +13,8 @@ from stoker_worker.profiling.events import Label, Work
 
 _FINDING = (Work.FIND, Work.IMPORT)
 _MACHINERY = re.compile(
-    r'^  File "(?:<frozen importlib|[^"]*/(?:stoker_worker/|importlib/__init__\.py|contextlib\.py)).*\n'
+    r'^  File "(?:<frozen importlib|'
+    r'[^"]*/(?:stoker_(?:worker|protocol)/|importlib/__init__|contextlib\.)).*\n'
     r"(?:    .*\n)*",
     re.MULTILINE,
 )
@@ -25,7 +26,6 @@ _DOING = {
     Work.COLLATE: "the collate",
     Work.SET_EPOCH: "set_epoch",
     Work.WORKER_INIT: "worker_init",
-    Work.TASK: "copying a batch",
 }
 
 
@@ -37,6 +37,7 @@ def error_of(session: Session, source: Source) -> Error | None:
         return _hang(failure.span, log, stage, session.request.timeout)
     message = str(failure).partition("\n\nOn the worker:")[0].replace("source.args[0].", "")
     message = message.replace(f" of loader {show(session.request.name)}", "", 1)
+    message = message.replace("pass a sampler", "profile stoker.Map(keys, source.__getitem__)")
     index: Label | None = None
     if isinstance(failure, SampleError):
         index = failure.index
@@ -47,16 +48,17 @@ def error_of(session: Session, source: Source) -> Error | None:
         stage = "cluster"
     elif stage == "setup" and any(span.error or not span.finished for span in log.spans(Work.FIND)):
         stage = "import"
-    return Error(
-        stage, message, index, _MACHINERY.sub("", getattr(failure, "remote_traceback", "") + "\n").strip()
-    )
+    traceback = _MACHINERY.sub("", getattr(failure, "remote_traceback", "") + "\n").strip()
+    return Error(stage, message, index, traceback if '  File "' in traceback else "")
 
 
 def _hang(span: Span | None, log: Log, stage: str, timeout: float) -> Error:
     more = "If it is only slow, raise --timeout (timeout= in Python)"
     if span is None:
-        what = "the source has not been set up" if stage == "setup" else "no sample has been made"
-        return Error(stage, f"{what} in {timeout:g} s, and none of its code is running. {more}")
+        what = "set-up does not end" if stage == "setup" else "no sample comes"
+        return Error(
+            stage, f"{what}, though none of the source's code is running: are the workers busy? {more}"
+        )
     index = span.name if span.work is Work.SAMPLE else None
     doing = _DOING.get(span.work, "set-up").format(span.name) if index is None else units.sample(index)
     where = "" if span.process.machine == HERE else f" on {span.process.machine}"

@@ -58,4 +58,4 @@ def culprit(stacks: Stacks) -> str | None:
 
 
 def is_users(file: str) -> bool:
-    return not any(part in file for part in ("-packages/", _STDLIB, "<frozen ", "/stoker_protocol/"))
+    return not any(part in file for part in ("-packages/", _STDLIB, "<frozen "))

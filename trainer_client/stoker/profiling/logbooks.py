@@ -17,13 +17,13 @@ from stoker_protocol.sources import Factory
 from stoker_worker.profiling.logbook import BALLAST, Logbook
 
 _BANDWIDTH_SECONDS = 0.5
-_BALLAST_ROWS = 2
+_IN_FLIGHT = 8  # batches from each worker: more would clog a slow link for what comes next
 
 
 class LocalBook:
     def __init__(self, run: str, machine: str) -> None:
         self._book = Logbook(run, False)
-        self._machine = machine
+        self.machine = machine
         self._offset = 0
         self.path = self._book.path
 
@@ -32,7 +32,7 @@ class LocalBook:
         while more:
             *_, chunk, more = self._book.read(self._offset)
             self._offset += len(chunk)
-            log.feed(self._machine, chunk, 0.0)
+            log.feed(self.machine, chunk, 0.0)
 
     def close(self) -> None:
         self._book.close()
@@ -42,7 +42,7 @@ class RemoteBook:
     """The logbook is a job of its own on the worker, so that it outlives the job that it is about."""
 
     def __init__(self, run: str, target: Target, address: str) -> None:
-        self._address = address
+        self.machine = address
         self._wanted = [0]  # the sampler, which is read only at iter()
         self._clock_offset = 0.0
         self._quickest = math.inf
@@ -57,7 +57,7 @@ class RemoteBook:
         while more:
             chunk, more = self._ask(patience)
             self._wanted[0] += len(chunk)
-            log.feed(self._address, chunk, self._clock_offset)
+            log.feed(self.machine, chunk, self._clock_offset)
 
     def open(self, patience: float) -> None:
         """Waits for the job, and compares clocks by the quickest of some round trips."""
@@ -67,7 +67,7 @@ class RemoteBook:
         except SourceError as error:
             reason = str(error).partition("\n")[0]
             raise ClusterError(
-                f"worker {self._address} cannot run the profiler. Does it have this release of Stoker? {reason}"
+                f"worker {self.machine} cannot run the profiler. Is its Stoker older? {reason}"
             ) from None
 
     def close(self) -> None:
@@ -79,7 +79,7 @@ class RemoteBook:
             self._loader.block_till_ready_async_prefetch(patience)
         except TimeoutError:
             raise ClusterError(
-                f"worker {self._address} has not answered the profiler in {patience:g} s. Is it overloaded?"
+                f"worker {self.machine} has not answered the profiler in {patience:g} s. Is it overloaded?"
             ) from None
         self.path, clock, chunk, more = next(answers)
         trip = time.monotonic() - asked
@@ -99,10 +99,10 @@ def narrowed(target: Target, addresses: list[str]) -> Target:
     return target._replace(settings=replace(target.settings, address=address))
 
 
-def bandwidth(run: str, cluster: Cluster, patience: float) -> float | None:
+def bandwidth(run: str, cluster: Cluster, workers: int, patience: float) -> float | None:
     """Bytes a second from all workers together. None if too little came in time to tell."""
-    keys = itertools.repeat(BALLAST)
-    with Loader(source_of(run), _BALLAST_ROWS, sampler=keys, cluster=cluster, shard=(0, 1)) as loader:
+    keys, prefetch = itertools.repeat(BALLAST), _IN_FLIGHT * workers
+    with Loader(source_of(run), sampler=keys, cluster=cluster, prefetch=prefetch, shard=(0, 1)) as loader:
         arrivals = _arrivals(loader, patience)
         # The first batches go without a layout, and wait for the others' connections.
         started, size, ended = next(itertools.islice(arrivals, 1, None), (0.0, 0))[0], 0, 0.0

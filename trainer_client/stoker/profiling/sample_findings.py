@@ -28,7 +28,7 @@ def findings(calls: Calls, cost: Cost, advice: Advice, source: Source, run: Run)
 
 
 def _outliers(calls: Calls) -> Iterator[Finding]:
-    usual = f"the median is {duration(calls.median)}"
+    usual = f"the median sample takes {duration(calls.median)}"
     lost = sum(map(calls.excess, calls.outliers))
     if lost >= min(SLOW_SECONDS, sum(span.seconds for span in calls.made) / 10) and calls.outliers:
         worst, others = calls.slow(calls.outliers[0]), calls.outliers[1:]

@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -29,7 +30,15 @@ Book = TypeVar("Book", LocalBook, RemoteBook)
 
 _MAX_WORKERS = 16  # as many as a loader starts with
 _READ_SECONDS = 5.0
-_AT_HAND = {"__main__", "numpy", "stoker", "stoker_protocol", "stoker_worker", *sys.stdlib_module_names}
+_AT_HAND = {
+    "__main__",
+    "cloudpickle",
+    "numpy",
+    "stoker",
+    "stoker_protocol",
+    "stoker_worker",
+    *sys.stdlib_module_names,
+}
 
 
 class Session:
@@ -80,8 +89,10 @@ class Session:
 
     def _look(self) -> Log:
         for book in self._books:
-            with contextlib.suppress(StokerError):  # the others may serve, and the loader says if none does
+            try:
                 book.read(self.log, _READ_SECONDS)
+            except StokerError:  # other workers may serve, and the loader says if none does
+                self.log.unheard.add(book.machine)
         return self.log
 
     def _plan(self, books: list[LocalBook | RemoteBook]) -> Plan:
@@ -110,7 +121,8 @@ class Session:
         if not forks:
             weigh()
         elif problem := survey.in_fork(weigh, plan.timeout):
-            self._look().note(Pickling(0, [], problem))
+            with contextlib.closing(plan.recorder(stacks=False)) as recorder:
+                recorder.pen.write(Pickling(recorder.pid, time.monotonic(), [], problem))
         if not shipped_keys:
             return source
         problem = survey.in_fork(draw, plan.seconds + plan.timeout) if forks else draw()  # type: ignore[func-returns-value]
@@ -138,7 +150,7 @@ class Session:
         books = [self._open(RemoteBook(self._run, bare, address)) for address in addresses]
         for book in books:
             book.open(max(self.request.timeout, 6 * _READ_SECONDS))
-        self.bandwidth = logbooks.bandwidth(self._run, plain, 2 * _READ_SECONDS)
+        self.bandwidth = logbooks.bandwidth(self._run, plain, len(books), 2 * _READ_SECONDS)
 
     def _sample(self, source: Any) -> None:
         request, probe = self.request, Probe(self._plan(self._books))

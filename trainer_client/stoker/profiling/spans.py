@@ -1,20 +1,21 @@
 """Puts the events of all logbooks together as trees of spans, on the trainer's clock."""
 
+import contextlib
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from stoker_worker.profiling.events import Began, Ended, Event, Label, Stack, Ticks, Work
+from stoker_worker.profiling.events import Began, Ended, Event, Label, Pickling, Stack, Ticks, Work
 
 E = TypeVar("E")
 
 HERE = "this machine"
 FRESH = "a fresh interpreter"
-_PLACED = (Work.SAMPLE, Work.COLLATE)
+_PLACED = (Work.SAMPLE, Work.COLLATE, Work.OPEN)
 _decode = msgspec.json.Decoder(Event).decode
 
 
@@ -63,6 +64,8 @@ class Log:
         self.roots: dict[Process, list[Span]] = defaultdict(list)
         self.failed: list[Span] = []  # innermost first
         self.dumps: dict[str, list[str]] = defaultdict(list)  # each machine's last stack dump
+        self.unheard: set[str] = set()  # machines whose logbook could not be read
+        self._lines: dict[str, deque[bytes]] = defaultdict(deque)
         self._notes: list[Event] = []
         self._open: dict[Process, Span] = {}
         self._partial: dict[str, bytes] = defaultdict(bytes)
@@ -72,17 +75,20 @@ class Log:
         self._settled: set[Process] = set()
 
     def feed(self, machine: str, data: bytes, clock_offset: float) -> None:
+        """After Ctrl-C, the next call goes on with the lines that are left."""
+        self.unheard.discard(machine)
         *lines, self._partial[machine] = (self._partial[machine] + data).split(b"\n")
-        for line in filter(None, lines):
+        waiting = self._lines[machine]
+        waiting.extend(filter(None, lines))
+        while waiting:
+            line = waiting.popleft()
             if line.startswith(b"["):
-                self._take(machine, _decode(line), clock_offset)
+                with contextlib.suppress(msgspec.DecodeError):  # its writer was killed as it wrote
+                    self._take(machine, _decode(line), clock_offset)
             elif line.startswith(b"Stack"):
                 self.dumps[machine].clear()
             else:
                 self.dumps[machine].append(line.decode(errors="replace"))
-
-    def note(self, event: Event) -> None:
-        self._notes.append(event)
 
     def notes(self, cls: type[E]) -> list[E]:
         return [note for note in self._notes if isinstance(note, cls)]
@@ -96,24 +102,31 @@ class Log:
         return sorted(found, key=lambda span: (span.position, span.stream or 0))
 
     def running(self) -> list[Span]:
-        """The innermost span of each process, but for those whose work has gone to another."""
-        return [span for process, span in self._open.items() if process not in self._lost]
+        """The innermost span of each process, but for those that may have died."""
+        return [span for process, span in self._open.items() if self._is_alive(process)]
 
     def retrying(self) -> bool:
         """Whether a call that a process did not finish is still unfinished."""
-        lost = [self._open[process] for process in self._lost]
-        return any(not self._attempts[span.work, span.position, span.stream].finished for span in lost)
+        lost = [self._open[process] for process in self._lost if process.machine not in self.unheard]
+        attempts = [self._attempts.get((span.work, span.position, span.stream)) for span in lost]
+        return any(attempt and not attempt.finished for attempt in attempts)
 
     def settle(self) -> None:
         """Ends the spans that are open. Their processes are not heard any further."""
-        now, opened, self._open = time.monotonic(), self._open, {}
-        self._settled.update(opened)
-        for process, innermost in opened.items():
-            end = max(innermost.start, innermost.heard, 0 if process in self._lost else now)
-            end = max([end, *(child.end for child in innermost.children[-1:])])
-            span: Span | None = innermost
-            while span:
-                span.end, span.seconds, span = end, end - span.start, span.parent
+        for process in list(self._open):
+            self._cut_off(process, time.monotonic() if self._is_alive(process) else 0.0)
+
+    def _is_alive(self, process: Process) -> bool:
+        return process not in self._lost and process.machine not in self.unheard
+
+    def _cut_off(self, process: Process, at: float) -> None:
+        self._settled.add(process)
+        self._lost.discard(process)
+        innermost = self._open.pop(process)
+        end = max(at, innermost.start, innermost.heard, *(child.end for child in innermost.children[-1:]))
+        span: Span | None = innermost
+        while span:
+            span.end, span.seconds, span = end, end - span.start, span.parent
 
     def _take(self, machine: str, event: Event, offset: float) -> None:
         process = Process(machine, event.pid)
@@ -129,7 +142,11 @@ class Log:
         elif isinstance(event, Ended) and span:
             self._end(span, event, offset)
         else:
-            self.note(event)
+            self._notes.append(event)
+        if isinstance(event, Pickling) and event.problem:
+            for other, innermost in list(self._open.items()):
+                if other.machine == machine and innermost.work is Work.PICKLE:
+                    self._cut_off(other, event.at + offset)
 
     def _begin(self, span: Span) -> None:
         (span.parent.children if span.parent else self.roots[span.process]).append(span)

@@ -28,7 +28,7 @@ def _title(report: Figures) -> Iterator[str]:
     if run.executors:
         place = counted(len(run.workers), "worker") if run.workers else "this machine"
         facts.append(f"{counted(run.executors, 'executor')} on {place}")
-    yield f"{source.name}: " + ", ".join(fact for fact in facts if fact)
+    yield f"{source.name}: {', '.join(fact for fact in facts if fact)}".removesuffix(": ")
     if report.interrupted:
         yield "Interrupted: this is what was measured until then."
 

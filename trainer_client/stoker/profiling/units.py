@@ -3,6 +3,8 @@
 from stoker_protocol.arguments import show
 from stoker_worker.profiling.events import Label
 
+_KEYS = 32
+
 
 def duration(seconds: float) -> str:
     if seconds >= 0.9995:
@@ -22,5 +24,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def sample(label: Label, stream: int | None = None) -> str:
-    words = f"the batch of {show(label)}" if isinstance(label, list) else f"sample {show(label)}"
+    words = f"sample {show(label)}"
+    if isinstance(label, list):
+        words = "the batch of " + ", ".join(map(show, label[:_KEYS])) + ", ..." * (len(label) > _KEYS)
     return words if stream is None else f"{words} of stream {stream}"

@@ -92,6 +92,7 @@ class Pickling(Record):
     """The source has been pickled, or `problem` says what cut that short."""
 
     pid: int
+    at: float
     modules: list[str]  # that unpickling would import
     problem: str | None = None
 

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import os
 import sys
+import time
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -95,7 +96,7 @@ class Probe:
                 lambda: survey.weigh(self._plan.recorder(stacks=False), source), self._plan.timeout
             )
             if problem:
-                recorder.pen.write(Pickling(recorder.pid, [], problem))
+                recorder.pen.write(Pickling(recorder.pid, time.monotonic(), [], problem))
 
     def _watch(self) -> Recorder:
         self._recorder = self._watching.enter_context(contextlib.closing(self._plan.recorder(stacks=True)))

@@ -16,7 +16,7 @@ from stoker_worker.profiling.logbook import Pen
 from stoker_worker.profiling.stacks import Sampler, stack_of
 
 _FLUSH_SECONDS = 0.1
-_WAKING_SECONDS = 0.0002
+_WAKING_SECONDS = 0.0003
 _MAX_BYTES_WITH_STACKS = 128 << 20
 
 
@@ -25,6 +25,13 @@ class _Start(NamedTuple):
     queued: float
     cpu: float
     at: float
+
+
+class _Tick(NamedTuple):
+    cpu: float
+    queued: float
+    sleeps: int
+    asleep: bool
 
 
 class Recorder:
@@ -37,7 +44,8 @@ class Recorder:
         self._own = 0.0  # CPU seconds of the profiler's own work
         self._busy = False
         self._queued_asleep = 0.0
-        self._at_tick = 0.0, 0.0, 0  # the thread's CPU time, its queueing, and how often it has slept
+        self._own_asleep = 0.0
+        self._last_tick = _Tick(0.0, 0.0, 0, False)
         self._stacks: dict[Stack, float] = defaultdict(float)
         self._latest: Stack = ()
         self._flushed = 0.0
@@ -52,9 +60,9 @@ class Recorder:
         self.pen.write(Began(self.pid, time.monotonic(), work, name, *place))
         if self._sampler:
             self._sampler.wake()
-        queued = self._queued()
+        queued, self._last_tick = self._queued(), self._last_tick._replace(asleep=False)
         self._own += time.thread_time() - entered
-        self._open.append(_Start(self._own, queued, time.process_time(), time.monotonic()))
+        self._open.append(_Start(self._own, queued, time.process_time() - self._own_asleep, time.monotonic()))
         self._busy = False
 
     def end(self, tally: Callable[[], tuple[int, int]] | None = None, error: str | None = None) -> None:
@@ -64,7 +72,7 @@ class Recorder:
         start = self._open.pop()
         own = self._own - start.own
         seconds = max(0.0, now - start.at - own)
-        cpu = min(seconds, max(0.0, cpu - start.cpu - own))
+        cpu = min(seconds, max(0.0, cpu - self._own_asleep - start.cpu - own))
         queued = min(seconds - cpu, max(0.0, queued - start.queued))
         self._flush()
         count, size = tally() if tally else (0, 0)
@@ -99,18 +107,22 @@ class Recorder:
         if self._busy:
             return True
         entered, queued, sleeps = time.thread_time(), self._queued(), getrusage(RUSAGE_THREAD).ru_nvcsw
-        cpu_then, queued_then, sleeps_then = self._at_tick
-        if sleeps > sleeps_then and entered - cpu_then < _WAKING_SECONDS:
-            # Only this tick woke it. Its sleep went on while it queued.
-            self._queued_asleep += queued - queued_then
-            queued = queued_then
+        last = self._last_tick
+        # If only ticks have woken it, its sleep went on all the while, and they have delayed nothing.
+        asleep = entered - last.cpu < _WAKING_SECONDS and (last.asleep or sleeps > last.sleeps)
+        if asleep:
+            self._queued_asleep += queued - last.queued
+            queued = last.queued
         if self._open:
             self._latest = stack_of(frame)
-            self._stacks[self._latest] += max(0.0, seconds - (queued - queued_then))
+            self._stacks[self._latest] += max(0.0, seconds - (queued - last.queued))
             if time.monotonic() - self._flushed > _FLUSH_SECONDS:
                 self._flush()
-        self._at_tick = time.thread_time(), queued, sleeps
-        self._own += self._at_tick[0] - entered
+        self._last_tick = _Tick(time.thread_time(), queued, sleeps, asleep)
+        if asleep:
+            self._own_asleep += self._last_tick.cpu - last.cpu
+        else:
+            self._own += self._last_tick.cpu - entered
         return bool(self._open)
 
     def _flush(self) -> None:

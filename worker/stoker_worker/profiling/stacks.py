@@ -5,6 +5,8 @@ that let go of the GIL.
 """
 
 import faulthandler
+import functools
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -17,6 +19,7 @@ from stoker_worker.profiling.timers import Timer
 _TICK_SECONDS = 0.005
 _IDLE_TICKS = 200
 _MAX_FRAMES = 40
+_OURS = re.compile("/stoker_worker/|^<stoker_worker ")
 # Both are ignored by default, so a library that resets handlers is not killed.
 _TICK, _DUMP = signal.SIGURG, signal.SIGWINCH
 
@@ -71,11 +74,16 @@ def stack_of(frame: FrameType | None) -> Stack:
     if frame and frame.f_lineno == frame.f_code.co_firstlineno and frame.f_lasti <= 4:
         frame = frame.f_back  # just entered: the time went into an operator of its caller's
     frames = []
-    while frame and not str(frame.f_globals.get("__name__")).startswith("stoker_worker."):
-        code = frame.f_code
-        if not code.co_filename.startswith("<frozen importlib"):
-            frames.append(Frame(code.co_qualname, clipped(code.co_filename), frame.f_lineno or 0))
+    while frame and not _OURS.search(file := frame.f_code.co_filename):
+        if not file.startswith("<frozen importlib") and "/stoker_protocol/" not in file:
+            frames.append(Frame(frame.f_code.co_qualname, _as_shipped(file), frame.f_lineno or 0))
         frame = frame.f_back
     if len(frames) > _MAX_FRAMES:
         del frames[_MAX_FRAMES // 2 : -_MAX_FRAMES // 2]
     return tuple(reversed(frames))
+
+
+@functools.cache
+def _as_shipped(file: str) -> str:
+    """Each worker unpacks the user's modules to a folder of its own."""
+    return clipped(re.sub(r"^.*/stoker-worker-[^/]+/\d+/", "", file))

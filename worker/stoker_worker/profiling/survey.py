@@ -57,7 +57,7 @@ def weigh(recorder: Recorder, source: Any) -> None:
     scale.weigh(sources.job_of(source, "stack", None, None).source, "source")
     if isinstance(source, Factory) and isinstance(source.target, str):
         scale.modules.add(source.target.partition(":")[0])
-    recorder.pen.write(Pickling(recorder.pid, sorted(scale.modules)))
+    recorder.pen.write(Pickling(recorder.pid, time.monotonic(), sorted(scale.modules)))
 
 
 def in_fork(body: Callable[[], object], seconds: float) -> str | None:

@@ -33,7 +33,8 @@ class TimedRunner(runner.Runner):
         take = self._streams.take
 
         def timed_take(feed: int, read: Read) -> Any:
-            with recorder.span(Work.OPEN) if not read.start else contextlib.nullcontext():
+            first = not read.lap and not read.start
+            with recorder.span(Work.OPEN, "", 0, read.stream) if first else contextlib.nullcontext():
                 return take(feed, read)
 
         self._streams.take = timed_take  # type: ignore[method-assign]
