@@ -14,6 +14,7 @@ from stoker_worker.service.events import log
 from stoker_worker.service.jobs import Jobs, WarmJob
 
 _RETRY_SECONDS = 30.0
+_FIRST_IMPORT_RETRY_SECONDS = 1.0
 
 
 class Preload:
@@ -24,20 +25,9 @@ class Preload:
         self._jobs = jobs
         self._target = target
         self._job: WarmJob | None = None
-        self._was_warm = False
-        ours, theirs = channel.pair()
-        self._parcel = Parcel(loop, ours)
-        self._parcel.listeners.append(self._offered)
-        script = Path(__file__).with_name("preload_script.py")
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", script, str(theirs), target, *environment.import_path(), os.getcwdb()],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,  # the template imports the module again, and its output is logged
-            stderr=subprocess.DEVNULL,
-            pass_fds=[theirs],
-            env=environment.without_token(),
-        )
-        os.close(theirs)
+        self._was_warm = self._closed = False
+        self._delay = _FIRST_IMPORT_RETRY_SECONDS
+        self._import()
 
     @property
     def warm(self) -> bool:
@@ -46,6 +36,7 @@ class Preload:
         return self._was_warm
 
     def close(self) -> None:
+        self._closed = True
         self._parcel.close()
         self._reap()
 
@@ -65,10 +56,39 @@ class Preload:
             else:
                 self._join()
 
+    def _import(self) -> None:
+        if self._closed:
+            return
+        ours, theirs = channel.pair()
+        self._parcel = Parcel(self._loop, ours)
+        self._parcel.listeners.append(self._offered)
+        script = Path(__file__).with_name("preload_script.py")
+        self._process = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                script,
+                str(theirs),
+                self._target,
+                *environment.import_path(),
+                os.getcwdb(),
+            ],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,  # the template imports the module again, and its output is logged
+            stderr=subprocess.DEVNULL,
+            pass_fds=[theirs],
+            env=environment.without_token(),
+        )
+        os.close(theirs)
+
     def _offered(self) -> None:
         parcel = self._parcel
         if fault := parcel.fault:
             log("job_failed", "error", job=self._target, reason=fault.summary, traceback=fault.traceback)
+            # Nothing restarts a pod that is only unready, and a mount or a server may just be late.
+            self._loop.soon(parcel.close)
+            self._loop.later(self._delay, self._import)
+            self._delay = min(2 * self._delay, _RETRY_SECONDS)
         elif parcel.manifest and parcel.payload is not None:
             self._jobs.stock(parcel.manifest, parcel.payload, parcel.env)
             self._join()
