@@ -53,7 +53,7 @@ def test_uninstalling_takes_the_generated_token_too(elsewhere, team_image):
 
 def test_the_api_server_accepts_the_optional_values(elsewhere):
     for values in (ROOT / "tests/chart/everything.yaml", ROOT / "examples/kubernetes/values.yaml"):
-        manifests = elsewhere.helm("template", "stoker", CHART, "--values", values)
+        manifests = elsewhere.helm("template", "stoker", CHART, "--skip-tests", "--values", values)
         # A Deployment that breaks the Pod Security level only draws a warning.
         flags = "--dry-run=server", "--validate=strict", "--warnings-as-errors"
         assert "horizontalpodautoscaler" in elsewhere.kubectl("apply", *flags, "-f-", stdin=manifests)

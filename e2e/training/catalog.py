@@ -1,5 +1,6 @@
 """The sources that the workers preload."""
 
+import os
 import socket
 import time
 
@@ -12,6 +13,7 @@ BATCH = 16
 
 class Crops:
     """Random images, each with the name of the pod that made it."""
+
 
     def __init__(self, delay=0.0):
         self.delay = delay
@@ -34,6 +36,7 @@ def broken():
 
 
 def inline():
+    os.environ.pop("STOKER_ADDRESS", None)  # or this loader would run on the cluster too
     return stoker.Loader(Crops(), BATCH, shuffle=True, workers=0)
 
 
@@ -43,6 +46,7 @@ def remote(cluster):
 
 def check(batch, expected):
     """Returns the pods that made it."""
+    assert set(expected[2]) == {socket.gethostname()}
     for ours, theirs in zip(batch[:2], expected[:2], strict=True):
         assert (ours.dtype, ours.shape, ours.tobytes()) == (theirs.dtype, theirs.shape, theirs.tobytes())
     return set(map(str, batch[2]))

@@ -4,7 +4,7 @@ image:
   tag: stoker
 
 # A module of that image.
-preload: ["datasets.imagenet:train"]
+preload: ["vision.imagenet:train"]
 
 resources:
   requests:
