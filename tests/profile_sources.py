@@ -131,6 +131,10 @@ def computes(index):
     return row(index)
 
 
+def one_operator(index):
+    return 7 ** (200_000 + index) > 0
+
+
 def waits(index):
     time.sleep(0.02)
     return row(index)

@@ -113,6 +113,10 @@ def test_computing_is_not_taken_for_waiting_where_cores_are_short():
     assert report.samples.functions[0].function == "burn"
 
 
+def test_time_in_a_last_operator_counts_for_the_callback():
+    assert profile(stoker.Map(range(8), planted.one_operator)).samples.functions[0].function == "one_operator"
+
+
 def test_step_time_advice():
     report = profile(Calling(planted.computes, 16), workers=1, step_time=0.01)
     advice = report.advice

@@ -9,6 +9,7 @@ from stoker.profiling.units import counted, duration, size
 from stoker_protocol.arguments import show
 
 _WIDTH = 100
+_TWO_TICKS = 0.01  # less is chance
 
 
 def render(report: Figures) -> str:
@@ -126,7 +127,7 @@ def _functions(functions: list[Function], title: str) -> Iterator[str]:
     rows = [
         (duration(f.seconds), duration(f.self_seconds), f.function, f"{_short(f.file)}:{f.line}")
         for f in functions
-        if f.seconds >= 1e-3
+        if f.seconds >= _TWO_TICKS
     ]
     return _table(("total", "self", title, "hottest line"), rows)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from stoker_protocol.faults import clipped
 from stoker_worker.profiling.events import Began, Ended, Label, Stack, Ticks, Work
 from stoker_worker.profiling.logbook import Pen
-from stoker_worker.profiling.stacks import Sampler, stack_of
+from stoker_worker.profiling.stacks import TICK_SECONDS, Sampler, stack_of
 
 _FLUSH_SECONDS = 0.1
 _WAKING_SECONDS = 0.0003
@@ -25,6 +25,7 @@ class _Start(NamedTuple):
     queued: float
     cpu: float
     at: float
+    entry: Stack
 
 
 class _Tick(NamedTuple):
@@ -54,15 +55,19 @@ class Recorder:
             self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
         self._sampler = None if patience is None else Sampler(self._tick, pen.fd, patience)
 
-    def begin(self, work: Work, name: Label = "", *place: int | None) -> None:
+    def begin(self, work: Work, name: Label = "", *place: int | None, entry: Stack = ()) -> None:
+        """`entry` gets the ticks that come only once the call has returned, as from `return a @ b`."""
         self._busy, entered = True, time.thread_time()
         self._flush()
         self.pen.write(Began(self.pid, time.monotonic(), work, name, *place))
-        if self._sampler:
-            self._sampler.wake()
-        queued, self._last_tick = self._queued(), self._last_tick._replace(asleep=False)
+        if self._sampler and not self._open:
+            self._sampler.start()
+        queued, tick = self._queued(), self._last_tick
+        self._last_tick = tick._replace(queued=tick.queued if self._open else queued, asleep=False)
         self._own += time.thread_time() - entered
-        self._open.append(_Start(self._own, queued, time.process_time() - self._own_asleep, time.monotonic()))
+        self._open.append(
+            _Start(self._own, queued, time.process_time() - self._own_asleep, time.monotonic(), entry)
+        )
         self._busy = False
 
     def end(self, tally: Callable[[], tuple[int, int]] | None = None, error: str | None = None) -> None:
@@ -70,6 +75,8 @@ class Recorder:
         self._busy = True
         now, cpu, entered, queued = time.monotonic(), time.process_time(), time.thread_time(), self._queued()
         start = self._open.pop()
+        if self._sampler and not self._open:
+            self._sampler.stop()
         own = self._own - start.own
         seconds = max(0.0, now - start.at - own)
         cpu = min(seconds, max(0.0, cpu - self._own_asleep - start.cpu - own))
@@ -103,27 +110,26 @@ class Recorder:
             return 0.0
         return int(os.pread(self._schedstat, 64, 0).split()[1]) / 1e9 - self._queued_asleep
 
-    def _tick(self, frame: FrameType | None, seconds: float) -> bool:
-        if self._busy:
-            return True
+    def _tick(self, frame: FrameType | None, seconds: float) -> None:
+        if self._busy or not self._open:
+            return
         entered, queued, sleeps = time.thread_time(), self._queued(), getrusage(RUSAGE_THREAD).ru_nvcsw
         last = self._last_tick
         # If only ticks have woken it, its sleep went on all the while, and they have delayed nothing.
-        asleep = entered - last.cpu < _WAKING_SECONDS and (last.asleep or sleeps > last.sleeps)
+        waking = _WAKING_SECONDS * max(1.0, min(sleeps - last.sleeps, seconds / TICK_SECONDS) / 4)
+        asleep = entered - last.cpu < waking and (last.asleep or sleeps > last.sleeps)
         if asleep:
             self._queued_asleep += queued - last.queued
             queued = last.queued
-        if self._open:
-            self._latest = stack_of(frame)
-            self._stacks[self._latest] += max(0.0, seconds - (queued - last.queued))
-            if time.monotonic() - self._flushed > _FLUSH_SECONDS:
-                self._flush()
+        self._latest = stack_of(frame) or self._open[-1].entry
+        self._stacks[self._latest] += max(0.0, seconds - (queued - last.queued))
+        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
+            self._flush()
         self._last_tick = _Tick(time.thread_time(), queued, sleeps, asleep)
         if asleep:
             self._own_asleep += self._last_tick.cpu - last.cpu
         else:
             self._own += self._last_tick.cpu - entered
-        return bool(self._open)
 
     def _flush(self) -> None:
         if self._stacks:

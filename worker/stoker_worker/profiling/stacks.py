@@ -6,46 +6,51 @@ that let go of the GIL.
 
 import faulthandler
 import functools
+import inspect
 import re
 import signal
 import time
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from stoker_protocol.faults import clipped
 from stoker_worker.profiling.events import Frame, Stack
 from stoker_worker.profiling.timers import Timer
 
-_TICK_SECONDS = 0.005
-_IDLE_TICKS = 200
+TICK_SECONDS = 0.005
 _MAX_FRAMES = 40
+_METHODS = ("__getitem__", "__next__", "__iter__", "__call__")
 _OURS = re.compile("/stoker_worker/|^<stoker_worker ")
 # Both are ignored by default, so a library that resets handlers is not killed.
 _TICK, _DUMP = signal.SIGURG, signal.SIGWINCH
 
 
 class Sampler:
-    """`on_tick(frame, seconds)` says whether anything is being timed.
+    """A native call that does not come back has its stack dumped to `fd`, every `patience` seconds."""
 
-    Native code that does not come back for `patience` seconds has its stack dumped to `fd`.
-    """
-
-    def __init__(self, on_tick: Callable[[FrameType | None, float], bool], fd: int, patience: float) -> None:
+    def __init__(self, on_tick: Callable[[FrameType | None, float], None], fd: int, patience: float) -> None:
         self._on_tick = on_tick
         self._patience = patience
-        self._idle = _IDLE_TICKS
+        self._part = 0.0  # of a tick, which had passed at the last stop
         self._last = 0.0
-        self._ticking = False
+        self._running = self._ticking = False
         self._timer, self._watchdog = Timer(_TICK), Timer(_DUMP)
         signal.signal(_TICK, self._tick)
         signal.siginterrupt(_TICK, False)
         faulthandler.register(_DUMP, fd, all_threads=False)
 
-    def wake(self) -> None:
-        if self._idle >= _IDLE_TICKS:
-            self._idle, self._last = 0, time.monotonic()
-            self._timer.set(_TICK_SECONDS, repeat=True)
-            self._watchdog.set(self._patience)
+    def start(self) -> None:
+        """It goes on in the period where it stopped, or tasks shorter than a tick would never be seen."""
+        self._last, self._running = time.monotonic() - self._part, True
+        self._watchdog.set(self._patience, self._patience)
+        self._timer.set(TICK_SECONDS - self._part, TICK_SECONDS)
+
+    def stop(self) -> None:
+        self._running = False
+        self._timer.set(0)
+        self._watchdog.set(0)
+        self._part = min(time.monotonic() - self._last, 0.99 * TICK_SECONDS)
 
     def close(self) -> None:
         signal.signal(_TICK, signal.SIG_DFL)
@@ -54,17 +59,15 @@ class Sampler:
         self._watchdog.close()
 
     def _tick(self, number: int, frame: FrameType | None) -> None:
-        if self._ticking:
+        if self._ticking or not self._running:
             return
         self._ticking = True
         try:
             now = time.monotonic()
             # Python handles a signal only once native code has returned, so one tick may stand for many.
-            timing, self._last = self._on_tick(frame, now - self._last), now
-            self._idle = 0 if timing else self._idle + 1
-            if self._idle >= _IDLE_TICKS:
-                self._timer.set(0)
-            self._watchdog.set(self._patience if timing else 0)
+            seconds, self._last = now - self._last, now
+            self._on_tick(frame, seconds)
+            self._watchdog.set(self._patience, self._patience)
         finally:
             self._ticking = False
 
@@ -81,6 +84,14 @@ def stack_of(frame: FrameType | None) -> Stack:
     if len(frames) > _MAX_FRAMES:
         del frames[_MAX_FRAMES // 2 : -_MAX_FRAMES // 2]
     return tuple(reversed(frames))
+
+
+def entry_of(callback: Any) -> Stack:
+    """The stack at the first line of a function, or of the method by which an object gives samples."""
+    methods = (getattr(type(callback), name, None) for name in _METHODS)
+    codes = (getattr(each, "__code__", None) for each in (callback, *methods) if inspect.isroutine(each))
+    code = next(filter(None, codes), None)
+    return (Frame(code.co_qualname, _as_shipped(code.co_filename), code.co_firstlineno),) if code else ()
 
 
 @functools.cache

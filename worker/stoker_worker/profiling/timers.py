@@ -22,10 +22,10 @@ class Timer:
         if _library.timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._id)):
             raise OSError(ctypes.get_errno(), f"timer_create: {os.strerror(ctypes.get_errno())}")
 
-    def set(self, seconds: float, *, repeat: bool = False) -> None:
-        """0 stops it."""
-        first = divmod(round(seconds * 1e9), 10**9)
-        _library.timer_settime(self._id, 0, (ctypes.c_long * 4)(*(first if repeat else (0, 0)), *first), None)
+    def set(self, first: float, period: float = 0) -> None:
+        """In seconds. 0 stops it."""
+        times = (ctypes.c_long * 4)(*divmod(round(period * 1e9), 10**9), *divmod(round(first * 1e9), 10**9))
+        _library.timer_settime(self._id, 0, times, None)
 
     def close(self) -> None:
         _library.timer_delete(self._id)

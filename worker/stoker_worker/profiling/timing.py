@@ -15,11 +15,12 @@ from stoker_protocol.messages import Done, Kind, Task
 from stoker_protocol.orders import Read
 from stoker_protocol.packing import Packed
 from stoker_protocol.shared_memory import RingView
-from stoker_protocol.sources import Map
+from stoker_protocol.sources import Map, callback_of
 from stoker_protocol.tree import flatten
 from stoker_worker import runner
-from stoker_worker.profiling.events import Label, Ragged, Work
+from stoker_worker.profiling.events import Label, Ragged, Stack, Work
 from stoker_worker.profiling.recorder import Recorder, headline
+from stoker_worker.profiling.stacks import entry_of
 from stoker_worker.sampling import Failure, Sampling
 from stoker_worker.setup import Prepared
 
@@ -30,6 +31,7 @@ class TimedRunner(runner.Runner):
     def __init__(self, prepared: Prepared, note: memoryview, recorder: Recorder) -> None:
         super().__init__(prepared, note)
         self._recorder = recorder
+        self._entry = entry_of(callback_of(prepared.source))
         take = self._streams.take
 
         def timed_take(feed: int, read: Read) -> Any:
@@ -54,7 +56,7 @@ class TimedRunner(runner.Runner):
         if self._task.order.lap:
             return super()._sampling()
         made = _TimedSampling(self._prepared, self.seeder, self._note, self._task, self._done)
-        made.recorder = self._recorder
+        made.recorder, made.entry = self._recorder, self._entry
         return made
 
     def _collate(self, keys: Sequence[Any], samples: Any) -> None:
@@ -90,6 +92,7 @@ class TimedRunner(runner.Runner):
 
 class _TimedSampling(Sampling):
     recorder: Recorder
+    entry: Stack
 
     def one_by_one(self, get: Callable[[Any], Any] | None = None) -> None:
         call, rows = get or self._getter(), itertools.count(self._task.first)
@@ -112,7 +115,7 @@ class _TimedSampling(Sampling):
     def _timed(
         self, call: Callable[[Any], Any], key: Any, name: Label, row: int, count: Callable[[Any], int]
     ) -> Any:
-        self.recorder.begin(Work.SAMPLE, name, *_place(self._task, row))
+        self.recorder.begin(Work.SAMPLE, name, *_place(self._task, row), entry=self.entry)
         try:
             sample = call(key)
         except BaseException as error:
