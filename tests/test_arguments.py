@@ -23,7 +23,7 @@ WRONG = {
     "shard": [3, "all", (0,), (2, 2), (-1, 2), (0, 0), (0.0, 2), (0, 1, 2)],
     "even": ["no"],
     "collate": ["stacked", 3],
-    "to": ["tensorflow", "torch", 3],
+    "to": ["tensorflow", 3],
     "device": ["cuda"],
     "cluster": [3],
     "workers": [-1, 1.5, "2", True, 1025],

@@ -28,6 +28,10 @@ class StateError(StokerError, ValueError):
     """A saved state does not fit this loader."""
 
 
+class DeviceError(StokerError, ValueError):
+    """The device or framework that was asked for is not there."""
+
+
 class ClusterError(StokerError):
     """A cluster is unreachable, refused the connection, or does not match the trainer."""
 

@@ -12,6 +12,7 @@ class RingFile:
 
     def __init__(self, fd: int, limit: int) -> None:
         self.books = Ring(limit)
+        self.punched: set[int] = set()  # offsets, until the owner clears them
         self._fd = fd
         self._size = os.fstat(fd).st_size
 
@@ -21,6 +22,7 @@ class RingFile:
         while books.shed:
             slot = books.shed.pop()
             shared_memory.punch(self._fd, slot.offset, slot.size)
+            self.punched.add(slot.offset)
         if books.end > self._size:
             self._size = sum(shared_memory.region_of(books.end - 1))
             os.ftruncate(self._fd, self._size)

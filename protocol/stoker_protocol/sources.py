@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from stoker_protocol import arguments
+from stoker_protocol.adapting import Adapter
 from stoker_protocol.limits import MAX_STREAMS
 from stoker_protocol.messages import Kind, SourceInfo
 
@@ -70,6 +71,14 @@ class Streams:
         self.fn = fn
         self.count = arguments.integer("count", count, 1, MAX_STREAMS)
         self.resume = arguments.choice("resume", resume, ("replay", "state"))
+
+
+class AdaptedStreams(Streams):
+    """Streams whose opening has effects, so that none is opened ahead of its lap."""
+
+    def __init__(self, fn: Callable[[int, int], Iterable[Any]], count: int, *, exclusive: bool) -> None:
+        super().__init__(fn, count)
+        self.exclusive = exclusive  # each needs an executor to itself
 
 
 class Factory:
@@ -150,6 +159,8 @@ def name_of(source: Any) -> str:
     thing = callback_of(source)
     if isinstance(source, Factory) and isinstance(thing, str):
         return thing.partition(":")[2]
+    if isinstance(thing, Adapter):
+        return thing.name
     return str(thing.__name__ if inspect.isroutine(thing) or inspect.isclass(thing) else type(thing).__name__)
 
 
@@ -168,10 +179,10 @@ def wrapped_by(source: Any) -> list[Any]:
     return [source.dataset] if type(source).__name__ == "Subset" else list(getattr(source, "datasets", ()))
 
 
-def _takes_whole_batches(source: Any) -> bool:
+def takes_whole_batches(source: Any) -> bool:
     """A Subset has `__getitems__` whether or not its dataset does."""
     return callable(getattr(source, "__getitems__", None)) and all(
-        map(_takes_whole_batches, wrapped_by(source))
+        map(takes_whole_batches, wrapped_by(source))
     )
 
 
@@ -184,7 +195,8 @@ def describe(source: Any, *, measure: bool = True) -> SourceInfo:
     if isinstance(source, Map):
         return SourceInfo(Kind.MAP, name)
     if isinstance(source, Streams):
-        return SourceInfo(Kind.STREAMS, name, streams=source.count)
+        exclusive = isinstance(source, AdaptedStreams) and source.exclusive
+        return SourceInfo(Kind.STREAMS, name, streams=source.count, exclusive=exclusive)
     if isinstance(source, str | bytes) or inspect.isclass(source):
         raise TypeError(
             f"source must hold or make samples, and {arguments.show(source)} does not. To build a source on "
@@ -195,7 +207,7 @@ def describe(source: Any, *, measure: bool = True) -> SourceInfo:
     streaming = any(base.__name__ == "IterableDataset" for base in cls.__mro__)
     if hasattr(cls, "__getitem__") and not streaming and (sized or not hasattr(cls, "__iter__")):
         length = len(source) if sized and measure else None
-        return SourceInfo(Kind.INDEXED, name, length, whole=_takes_whole_batches(source))
+        return SourceInfo(Kind.INDEXED, name, length, whole=takes_whole_batches(source))
     if isinstance(source, Iterable) or is_generator_function(source):
         return SourceInfo(Kind.STREAMS, name, streams=1, exclusive=isinstance(source, Iterable))
     raise TypeError(

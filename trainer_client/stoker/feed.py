@@ -82,9 +82,7 @@ class Feed:
         """Makes the next delivery start at `cursor`. With `anew`, a sampler is iterated again."""
         supplier = self.supplier
         if anew or cursor != self._head or (supplier and not supplier.stands_at(cursor)):
-            self._head = None
-            while self._inbox:
-                self.discard(self._inbox.popleft())
+            self.drop_unread()
             self._run += 1
             self._taken = self._unreported = 0
             if supplier:
@@ -112,7 +110,7 @@ class Feed:
         self._unreported += 1
         if self.supplier and (error := self.supplier.taken()):
             raise error
-        self._head = after
+        self._head = None if self._settings.one_lap and after.lap != cursor.lap else after
         self._supply(_DRAW_SECONDS)
         # Tiny batches come by the thousand, and each report wakes the receiver.
         if (
@@ -122,6 +120,17 @@ class Feed:
         ):
             self.report()
         return delivery
+
+    def peek(self) -> Delivery | None:
+        """The next delivery, if it is here."""
+        if not self._inbox and self.connection.wait(0):
+            self._read()
+        return self._inbox[0] if self._inbox else None
+
+    def drop_unread(self) -> None:
+        self._head = None
+        while self._inbox:
+            self.discard(self._inbox.popleft())
 
     def report(self) -> None:
         """Tells the receiver what the user has taken and let go of."""
@@ -215,6 +224,7 @@ class Feed:
         for message in messages:
             if isinstance(message, Delivery):
                 self._cold = False
+                self._leases.shed.update(message.shed)
                 (self._inbox.append if message.run == self._run else self.discard)(message)
             elif isinstance(message, Ready):
                 self.info = message.info
@@ -242,7 +252,9 @@ class Feed:
             self._failure = lambda: StokerError(text)
 
     def discard(self, delivery: Delivery) -> None:
-        self._leases.released.extend(slot.offset for slot in delivery.slots())
+        if delivery.held is None:
+            self._leases.released.extend(slot.offset for slot in delivery.slots())
+        delivery.held = None
 
     def _supply(self, seconds: float) -> bool:
         """Draws keys while the window has room: one batch, and then for up to `seconds`. Whether it did."""

@@ -52,6 +52,7 @@ class Leases:
         runtime.private.add(self._ring)
         self.gauges = shared_memory.map_file(self._ring.fd, PAGE).cast("q")
         self.released: deque[int] = deque()  # offsets; any thread may append, from a collection
+        self.shed: set[int] = set()  # offsets of slots that have lost their pages, for whoever pins them
         self._held: dict[int, _Lease] = {}
         self._forks: list[_Fork] = []
         self._with_forks: list[_Lease] = []  # dropped here, and perhaps not there
@@ -63,10 +64,10 @@ class Leases:
     def fd(self) -> int:
         return self._ring.fd
 
-    def take(self, slot: Slot, size: int) -> Array:
+    def take(self, slot: Slot, size: int, *, copy_small: bool = True) -> Array:
         """The slot's bytes, of which `size` matter. A small batch is copied, so keeping it costs no page."""
         view = self._ring.view(slot)
-        if size <= INLINE_BYTES:
+        if size <= INLINE_BYTES and copy_small:
             memory = np.frombuffer(bytearray(view[:size]), np.uint8)
             self.released.append(slot.offset)
             return memory

@@ -31,8 +31,8 @@ class Loader:
         shard: `(rank, world_size)`, or "auto".
         even: Give all ranks as many batches, repeating a sample if it takes that.
         collate: "stack", "pad", "list", "concat", or a function of the list of samples.
-        to: The kind of array in a batch.
-        device: Where those arrays lie.
+        to: The kind of array in a batch: "numpy", "torch", "jax" or "cupy".
+        device: Where those arrays lie: a device or, for JAX, a Sharding or a tree of them.
         cluster: A Cluster or an address; by default `STOKER_ADDRESS`, else workers on this machine.
         workers: Executors on this machine; by default, this rank's share of the cores, or none with a
             cluster. 0 without a cluster runs inline.
@@ -141,6 +141,7 @@ class Loader:
             if not reader.options.inline and not place.over and (iterating or not reader.options.sampled):
                 reader.aim(place)
                 reader.feed.wait_for_batches(reader.options.prefetch or 1, deadline)
+                reader.look_ahead()
 
     def state_dict(self) -> dict[str, Any]:
         """A small JSON-safe record of the batches that you have taken."""

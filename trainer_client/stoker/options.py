@@ -7,6 +7,7 @@ from typing import Any
 
 from stoker import ranks
 from stoker.cluster import Cluster, target_of
+from stoker.outputs import output_for
 from stoker.receiver.messages import Settings
 from stoker_protocol import arguments, machine, sources
 from stoker_protocol.arguments import show
@@ -47,11 +48,11 @@ class Options:
     max_errors: int
 
     def __post_init__(self) -> None:
+        self._check_output()
         self._check_order()
         self._check_samplers()
         self._check_cluster()
         self._check_workers()
-        self._check_output()
         self.name = sources.name_of(self.source) if self.name is None else arguments.text("name", self.name)
         self.key = None if self.key is None else arguments.text("key", self.key)
         self.on_error = arguments.choice("on_error", self.on_error, ("raise", "skip", "replace"))
@@ -84,6 +85,7 @@ class Options:
             largest_batch=machine.largest_batch(),
             sample_timeout=self.sample_timeout,
             name=self.name,
+            one_lap=isinstance(self.source, sources.AdaptedStreams),
         )
 
     def sampler_with_epochs(self) -> Any:
@@ -115,8 +117,8 @@ class Options:
         self.even = arguments.flag("even", self.even)
         if self.steps is not None and not (isinstance(self.steps, float) and self.steps == math.inf):
             self.steps = arguments.integer("steps", self.steps, 1)
-        self._unsharded = ranks.detected() if self.shard is None else (0, 1)
-        self.shard = None if self.shard is None else ranks.of_shard(self.shard)
+        self._unsharded = (self.output.ranks() or ranks.detected()) if self.shard is None else (0, 1)
+        self.shard = None if self.shard is None else ranks.of_shard(self.shard, self.output.ranks())
 
     def _check_samplers(self) -> None:
         for name, sampler in (("sampler", self.sampler), ("batch_sampler", self.batch_sampler)):
@@ -168,7 +170,4 @@ class Options:
         self.collate, self.env = job.collate, job.env
         if self.batch_size is None and self.collate != "stack":
             raise ValueError("collate conflicts with batch_size=None, which yields items as they are")
-        if arguments.choice("to", self.to, ("numpy", "torch", "jax", "cupy")) != "numpy":
-            raise ValueError(f'to={self.to!r} is not in this release: use to="numpy"')
-        if self.device is not None and str(self.device) != "cpu":
-            raise ValueError(f'device={show(self.device)} conflicts with to="numpy", which stays on the host')
+        self.output = output_for(self.to, self.device)

@@ -46,6 +46,10 @@ class Outline:
             size, settings = plans.division(settings, info or SourceInfo(Kind.INDEXED, ""))
         return None if length is None else (steps.count(length, size, settings), settings.world * size)
 
+    def samples(self) -> int | None:
+        """In a lap, for all ranks, if that is known before set-up."""
+        return self.supplier.length() if self.supplier else self.settings.length
+
     def cursor_at(self, batch: int, ask: Callable[[], SourceInfo]) -> Cursor | None:
         """Where the nth batch of all laps starts, if that can be told."""
         if not batch:

@@ -23,9 +23,9 @@ def detected() -> tuple[int, int]:
     return int(rank), int(world)
 
 
-def of_shard(shard: Any) -> tuple[int, int]:
+def of_shard(shard: Any, by_framework: tuple[int, int] | None) -> tuple[int, int]:
     if isinstance(shard, str) and shard == "auto":
-        return detected()
+        return by_framework or detected()
     if not isinstance(shard, tuple | list) or len(shard) != 2:
         error = ValueError if isinstance(shard, str | tuple | list) else TypeError
         raise error(f'shard must be (rank, world_size) or "auto", not {arguments.show(shard)}')

@@ -1,5 +1,6 @@
 """The workings of a Loader: joins the user's progress to a feed, and turns deliveries into batches."""
 
+import contextlib
 import logging
 import math
 import os
@@ -14,10 +15,11 @@ from stoker.inline import Inline
 from stoker.logs import log
 from stoker.options import Options
 from stoker.outline import Outline
+from stoker.outputs.host import Porter, Unconvertible
 from stoker.progress import Place, Progress
-from stoker.receiver.messages import Delivery, Gauge
+from stoker.receiver.messages import Cursor, Delivery, Gauge, waiting
 from stoker.tally import Tally
-from stoker.unwrapping import unwrap
+from stoker.unwrapping import Unreadable
 from stoker_protocol.arguments import show
 from stoker_protocol.errors import SampleError, SourceError, StokerError
 from stoker_protocol.faults import fault_of
@@ -42,6 +44,11 @@ class Reader:
         self._unchecked: state.Origin | None = None  # of a state that was loaded before set-up had ended
         self._connect(None)
         self.tally = Tally(options.name, self.feed.connection.leases, self._connected_at)
+        try:
+            options.output.check(options, self._outline.samples())
+        except BaseException:
+            self.close()
+            raise
 
     def check(self) -> None:
         if os.getpid() != self._owner:
@@ -52,24 +59,40 @@ class Reader:
             self.feed.check()
 
     def refresh(self) -> None:
-        old = self.feed
+        old = self.feed, self._porter
         self._connect(self._outline)
         self.tally.follow(self.feed.connection.leases)
         self._stuck = None
-        old.connection.close()
+        _disconnect(*old)
 
     def close(self) -> None:
         if os.getpid() == self._owner and not self.feed.closed:
             self.feed.closed = True
             self.feed.connection.interrupt()
             with self.lock:
-                self.feed.connection.close()
+                _disconnect(self.feed, self._porter)
 
     def aim(self, place: Place, *, anew: bool = False) -> None:
         """Starts prefetch from `place`."""
         if not place.over:
             self.feed.batches_left = (self.options.steps or math.inf) - place.step
             self.feed.aim(place.cursor, anew=anew)
+
+    def jump(self, lap: int, batches: int = 0, digest: int = 0) -> None:
+        """Makes the next iter() start behind so many batches of a batch sampler, or items of a sampler."""
+        with self.lock:
+            self.progress.restore(Place(lap, batches, cursor=Cursor(lap, batches, digest=digest)))
+
+    def wait_for_next(self, deadline: float) -> bool:
+        """Whether `next` has no more to wait for."""
+        with self.lock, contextlib.suppress(TimeoutError), waiting(self.feed.connection.leases.gauges):
+            if not (self._behind_error or self.progress.place).over:
+                self.feed.wait_for_batches(1, deadline)
+            return True
+        return False
+
+    def look_ahead(self) -> None:
+        self._porter.look_ahead(self.feed)
 
     def begin(self) -> None:
         """Starts the epoch that an iter() now stands for."""
@@ -183,14 +206,19 @@ class Reader:
             connection = Inline(job, outline.settings)
         self._outline, self._connected_at = outline, started
         self.feed = Feed(connection, outline.settings, outline.supplier, options.name)
+        self._porter = options.output.porter(connection.leases)
 
     def _hand_over(self, delivery: Delivery) -> Any:
         tally, feed, progress = self.tally, self.feed, self.progress
         try:
-            batch = unwrap(delivery, feed.connection.leases)
-        except Exception as error:
-            fault = fault_of(error, "is the first of a batch that the trainer cannot unpickle:")
-            raise self._error(delivery, fault, error) from error
+            batch = self._porter.take(delivery)
+        except Unreadable as error:
+            raise self._unusable(
+                delivery, "the trainer cannot unpickle:", error.__cause__
+            ) from error.__cause__
+        except Unconvertible as error:
+            raise self._unusable(delivery, str(error), error.__cause__) from error.__cause__
+        self._porter.look_ahead(feed)
         tally.count_batch(self.options.workers - 1 if feed.info and feed.info.streams == 1 else 0)
         tally.samples += delivery.count
         tally.bytes += delivery.size
@@ -198,6 +226,10 @@ class Reader:
         progress.used = True
         progress.place = progress.past(delivery.after, batches=1, errors=len(delivery.forgiven))
         return batch
+
+    def _unusable(self, delivery: Delivery, reason: str, cause: BaseException | None) -> SampleError:
+        summary = f"is the first of a batch that {reason}"
+        return self._error(delivery, fault_of(cause, summary) if cause else Fault(summary), cause)
 
     def _account_for_errors(self, delivery: Delivery) -> None:
         options = self.options
@@ -237,3 +269,11 @@ class Reader:
             with self.lock:
                 return self.feed.wait_for_set_up()
         return self.feed.info
+
+
+def _disconnect(feed: Feed, porter: Porter) -> None:
+    try:
+        feed.drop_unread()
+        porter.close()
+    finally:
+        feed.connection.close()

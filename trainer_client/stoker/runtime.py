@@ -164,6 +164,19 @@ class Receiver:
             self._control.send(message, fds=fds)
 
 
+class Hold:
+    """Keeps the receiver running between one loader and the next."""
+
+    def __init__(self) -> None:
+        with lock:
+            self.close = weakref.finalize(self, _release_if_ours, os.getpid(), acquire())
+
+
+def _release_if_ours(owner: int, receiver: Receiver) -> None:
+    if os.getpid() == owner:
+        receiver.release()
+
+
 def acquire() -> Receiver:
     """Call it under `lock`, and pair it with `release`."""
     global _receiver

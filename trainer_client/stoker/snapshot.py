@@ -45,7 +45,9 @@ def start_method(asked: str, env: dict[str, str]) -> str:
         return asked
     cuda = sys.modules.get("torch.cuda")
     # CUDA cannot start again in a fork of a process where it has started.
-    needs_own_cuda = env.get("CUDA_VISIBLE_DEVICES") and cuda and cuda.is_initialized()
+    needs_own_cuda = env.get("CUDA_VISIBLE_DEVICES") and (
+        "cupy" in sys.modules or (cuda and cuda.is_initialized())
+    )
     return "fork" if fork_is_safe() and not needs_own_cuda else "spawn"
 
 

@@ -78,14 +78,18 @@ def save(place: Place, origin: Origin, sampler_epoch: int | None) -> dict[str, A
     return json.loads(json.dumps(msgspec.to_builtins(state)))  # type: ignore[no-any-return]
 
 
-def load(saved: Any) -> tuple[Place, Origin, int | None]:
+def check_version(saved: Any, version: int) -> None:
     if not isinstance(saved, Mapping) or "version" not in saved:
         raise StateError(f"state must be what state_dict() returned, not {show(saved)}")
-    if saved["version"] != VERSION:
+    if saved["version"] != version:
         raise StateError(
             f"the state has version {show(saved['version'])}, and this release of Stoker reads version "
-            f"{VERSION}: upgrade Stoker"
+            f"{version}: upgrade Stoker"
         )
+
+
+def load(saved: Any) -> tuple[Place, Origin, int | None]:
+    check_version(saved, VERSION)
     try:
         state = msgspec.convert(saved, _State)
     except msgspec.ValidationError as error:

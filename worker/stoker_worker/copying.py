@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker_protocol.adapting import Verbatim
 from stoker_protocol.arrays import IMMUTABLE, as_array, is_numpy_scalar, is_tensor
 from stoker_protocol.limits import MAX_DEPTH, MAX_LEAVES
 from stoker_protocol.machine import largest_batch
@@ -86,6 +87,8 @@ class Copier:
             if self._for_function and is_tensor(value):
                 return value.detach().clone(memory_format=sys.modules["torch"].contiguous_format)
             return array.copy() if self._copy else np.asarray(array, order="C")
+        if type(value) is Verbatim and not self._copy:
+            return value
         if is_numpy_scalar(type(value)) and not value.dtype.hasobject:
             return value.copy() if isinstance(value, np.void) else value  # a record is a view of its array
         try:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker_protocol import shared_memory
+from stoker_protocol.adapting import LikeStack
 from stoker_protocol.arrays import as_array
 from stoker_protocol.keys import keys_of
 from stoker_protocol.layout import columns_of, layout_of
@@ -140,8 +141,11 @@ class Runner:
             made.leave_rows(task.stop)
         if not made.samples:
             return
-        if self._prepared.job.collate == "stack" and task.recipe.batch_size is not None:
+        how = self._prepared.job.collate
+        if how == "stack" and task.recipe.batch_size is not None:
             done.layout = layout_of(made.samples[-1])
+        elif isinstance(how, LikeStack) and how.stacks(made.samples[-1]):
+            done.layout = layout_of(batching.as_it_is(made.samples[-1]))
         whole = task.stop - task.first == task.order.rows
         if whole and not done.ended and not (isinstance(task.order, Read) and task.order.tail):
             self._collate(made.keys, made.samples)
@@ -149,7 +153,7 @@ class Runner:
         try:
             packed = Packed((made.keys, made.samples))
         except Exception:
-            if not callable(self._prepared.job.collate):
+            if not callable(how):
                 raise
             if not whole:
                 done.form = Form.UNSPLITTABLE

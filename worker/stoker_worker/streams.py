@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from stoker_protocol import tagged_json
+from stoker_protocol.adapting import Verbatim
 from stoker_protocol.arrays import IMMUTABLE, as_array, is_numpy_scalar
 from stoker_protocol.limits import MAX_DEPTH
 from stoker_protocol.orders import Mark, Read
@@ -147,6 +148,8 @@ def _digest(value: Any, update: Callable[[Any], None], depth: int) -> None:
         update(b"%x," % value)
     elif cls in IMMUTABLE or cls is np.str_:
         update(str(value).encode(errors="surrogatepass") + b",")
+    elif cls is Verbatim:
+        _digest(value.value, update, depth)
     elif (node := node_of(cls)) and depth < MAX_DEPTH:
         for child in split(value, node)[1]:
             _digest(child, update, depth + 1)

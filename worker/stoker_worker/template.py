@@ -13,7 +13,7 @@ import select
 import signal
 from collections.abc import Callable, Iterator
 
-from stoker_protocol import classes, holdings
+from stoker_protocol import adapting, classes, holdings
 from stoker_protocol.channel import Channel
 from stoker_protocol.exits import cause_of_death
 from stoker_protocol.faults import fault_of
@@ -125,6 +125,7 @@ class _Forker:
         self._server = server
         self._prepare = prepare
         self._pids: dict[int, int] = {}
+        self._numbers: dict[int, int] = {}
         self._offsets = inheritance.read_offsets(files)
 
     def serve(self) -> None:
@@ -152,6 +153,10 @@ class _Forker:
         messages, fds = self._server.receive()
         for message in messages:
             if isinstance(message, Fork):
+                taken = {self._numbers[executor_id] for executor_id in self._pids}
+                # The fork inherits it.
+                adapting.executor_number = min(set(range(len(taken) + 1)) - taken)
+                self._numbers[message.executor] = adapting.executor_number
                 try:
                     self._pids[message.executor] = lifetime.fork(lambda: self._executor(signals, *fds))
                 except OSError as error:
@@ -171,5 +176,5 @@ class _Forker:
         for executor_id, pid in list(self._pids.items()):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
-                del self._pids[executor_id]
+                del self._pids[executor_id], self._numbers[executor_id]
                 self._server.send(Exited(executor_id, os.waitstatus_to_exitcode(status)))

@@ -132,6 +132,9 @@ class Intake:
         gauges[Gauge.RUN] = scheduler.run
         for task in tasks:
             self._worker.submit(task)
+        if deliveries and self._file.punched:
+            deliveries[0].shed = list(self._file.punched)
+            self._file.punched.clear()
         for delivery in deliveries:
             self._send(delivery)
 

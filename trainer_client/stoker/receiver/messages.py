@@ -4,6 +4,7 @@ import contextlib
 import enum
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec import Struct
 
@@ -31,6 +32,7 @@ class Settings(Record):
     largest_batch: int  # bytes
     sample_timeout: float | None
     name: str = ""
+    one_lap: bool = False  # a run of streams ends with its lap
 
     @property
     def first_window(self) -> int:
@@ -212,6 +214,8 @@ class Delivery(Record):
     fault: Fault | None = None
     forgiven: list[Fault] = []  # noqa: RUF012
     full: bool = False  # nothing more is made until the user takes a batch
+    shed: list[int] = []  # noqa: RUF012 (slots that have lost their pages since the last delivery)
+    held: Any = None  # in the trainer: whatever has taken its slots over ahead of its turn
 
     def slots(self) -> list[Slot]:
         return [slot for slot in (self.slot, *self.blobs) if isinstance(slot, Slot)]

@@ -64,7 +64,7 @@ class StreamScheduler(Scheduler):
         super().__init__(feed, settings, self._rotation, ring, splittable=False)
         self._marks: dict[int, Mark] = {}  # after each stream's last finished read
         self._reads: defaultdict[int, deque[Batch]] = defaultdict(deque)  # unfinished; the first is running
-        self._failed = False
+        self._halted = False  # until the next seek
         # As of the last delivery:
         self._lap = self._position = self._turn = 0
         self._changed: dict[int, Mark] = {}
@@ -78,7 +78,7 @@ class StreamScheduler(Scheduler):
         for held in self._tails:
             if isinstance(held.blob, Slot):
                 self._ring.free(held.blob)
-        self._marks, self._changed, self._failed = dict(cursor.marks), {}, False
+        self._marks, self._changed, self._halted = dict(cursor.marks), {}, False
         self._reads.clear()
         self._lap, self._position, self._turn = cursor.lap, cursor.position, cursor.turn
         self._tails = deque(map(_Held, cursor.tails))
@@ -86,10 +86,10 @@ class StreamScheduler(Scheduler):
     def _has_credit(self) -> bool:
         """Each stream has one read running at most, which is limit enough once sizes are known."""
         known = self.forecast.row_seconds is not None
-        return not self._failed and (known or len(self._batches) < self.forecast.workers)
+        return not self._halted and (known or len(self._batches) < self.forecast.workers)
 
     def _admit(self) -> bool:
-        if not self._batches and not self._failed and not self._rotation.live and self._all_tails_read():
+        if not self._batches and not self._halted and not self._rotation.live and self._all_tails_read():
             if len(self._untaken) >= self.forecast.window:
                 return False
             self._next = None
@@ -150,6 +150,7 @@ class StreamScheduler(Scheduler):
                 self._deliver(batch)
                 if batch.after.lap != self._lap:
                     self._restart(batch.after)
+                    self._halted = self._settings.one_lap
             elif outcome[0].mark is None:
                 self._hold_tail(batch, batch.order, outcome[0])
             else:
@@ -157,12 +158,12 @@ class StreamScheduler(Scheduler):
                 self._changed[batch.order.stream] = outcome[0].mark
                 batch.after = self._moved(batch.order.rows)
                 self._deliver(batch)
-            if not self._failed and self._all_tails_read() and self._rows_in_tails() >= self._size:
+            if not self._halted and self._all_tails_read() and self._rows_in_tails() >= self._size:
                 self._join_tails(self._size)
 
     def _fail(self, batch: Batch) -> None:
         self._deliver(batch)
-        self._failed = True
+        self._halted = True
         while self._batches:
             self._drop(self._batches.pop())
 

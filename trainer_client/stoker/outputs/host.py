@@ -1,0 +1,51 @@
+"""Batches that stay in their slots."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from stoker.leases import Leases
+from stoker.receiver.messages import Delivery
+from stoker.unwrapping import hold, unwrap
+
+if TYPE_CHECKING:
+    from stoker.feed import Feed
+    from stoker.options import Options
+
+
+class Unconvertible(Exception):
+    """The message goes on "... is the first of a batch that"."""
+
+
+class Porter:
+    """Hands one feed's batches to the user."""
+
+    def __init__(self, leases: Leases, convert: Callable[[Any], Any] | None = None) -> None:
+        self._leases = leases
+        self._convert = convert
+
+    def take(self, delivery: Delivery) -> Any:
+        batch = unwrap(delivery, hold(delivery, self._leases))
+        return self._convert(batch) if self._convert else batch
+
+    def look_ahead(self, feed: "Feed") -> None:
+        """Begins on what the next `take` will need."""
+
+    def close(self) -> None:
+        """Call it before the ring is closed."""
+
+
+class Output:
+    """One loader's `to` and `device`. As it stands, it gives NumPy arrays."""
+
+    def __init__(self, convert: Callable[[Any], Any] | None = None) -> None:
+        self._convert = convert
+
+    def ranks(self) -> tuple[int, int] | None:
+        """The rank and world size, where the framework knows them better than the environment does."""
+        return None
+
+    def check(self, options: "Options", samples: int | None) -> None:
+        """Called once the snapshot has been taken, with the samples in a pass if that is known."""
+
+    def porter(self, leases: Leases) -> Porter:
+        return Porter(leases, self._convert)

@@ -1,0 +1,137 @@
+"""What keeps a DataLoader Stoker's, and its state right, under Accelerate, Fabric, Lightning and the Trainer.
+
+None of them is imported here. Accelerate shards by wrapping a stock DataLoader in one of its own, so that is
+left to it, and the stock one is then exchanged.
+"""
+
+import inspect
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils import data
+
+from stoker.cluster import Cluster
+from stoker.torch import state
+from stoker.torch.dataloader import DataLoader
+from stoker_protocol.arguments import show
+from stoker_protocol.randomness import derive
+
+_BATCHING = ("batch_size", "sampler", "drop_last")
+
+
+def prepare(framework: Any, loader: DataLoader, **options: Any) -> Any:
+    """In place of `accelerator.prepare(loader)` or `fabric.setup_dataloaders(loader)`, which get `options`.
+
+    What it returns runs on Stoker's workers, and has `state_dict` and `load_state_dict`.
+    """
+    if not isinstance(loader, DataLoader) or hasattr(loader, "base_dataloader"):
+        raise TypeError(
+            f"loader must be a stoker.torch.DataLoader that is not yet prepared, not {show(loader)}"
+        )
+    if hasattr(framework, "setup_dataloaders"):
+        return _for_fabric(framework.setup_dataloaders(loader, **options))
+    if not hasattr(framework, "prepare_data_loader"):
+        raise TypeError(f"framework must be an Accelerator or a Fabric, not {show(framework)}")
+    loader._is_accelerate_prepared = False  # so that it does not warn
+    try:
+        return _exchange(framework.prepare_data_loader(loader, **options), loader.cluster, loader.device)
+    finally:
+        del loader._is_accelerate_prepared
+
+
+class TrainerMixin:
+    """For the Hugging Face Trainer: `class MyTrainer(stoker.torch.TrainerMixin, transformers.Trainer)`."""
+
+    stoker_cluster: Cluster | str | None = None
+    args: Any
+
+    def get_train_dataloader(self) -> Any:
+        prepared = self._on_stoker(super().get_train_dataloader())  # type: ignore[misc]
+        seed, wrapper = derive("trainer", self.args.seed % 2**64) >> 1, _weak(prepared)
+
+        def seed_and_age() -> tuple[int, int]:
+            """On resuming, the Trainer restores the global generators only after the first batch."""
+            epoch = wrapper.iteration
+            return (seed, epoch) if wrapper.persistent_workers else (derive("epoch", seed, epoch) >> 1, 0)
+
+        prepared.base_dataloader._seed_and_age = seed_and_age
+        return prepared
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        return self._on_stoker(super().get_eval_dataloader(*args, **kwargs))  # type: ignore[misc]
+
+    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        return self._on_stoker(super().get_test_dataloader(*args, **kwargs))  # type: ignore[misc]
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        dataloader.base_dataloader._skip = num_batches * _batches_a_step(dataloader)
+        return dataloader
+
+    def _on_stoker(self, prepared: Any) -> Any:
+        done = isinstance(prepared.base_dataloader, DataLoader)  # the Trainer keeps some for later
+        return prepared if done else _exchange(prepared, self.stoker_cluster, None)
+
+
+def mend_checkpoint(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """For a LightningModule's `on_save_checkpoint`, where the dataset has no length or epochs are cut short.
+
+    Lightning reads a batch ahead in the first case, and does not tell a loader of the second.
+    """
+    loop = trainer.fit_loop
+    saved = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
+    ahead = len(getattr(loop._data_fetcher, "batches", ()))
+    cut = loop.epoch_loop.batch_progress.current.ready >= trainer.num_training_batches
+    for number, each in enumerate(saved):
+        if "torch" in each and "place" in each:
+            saved[number] = state.ended(each) if cut else state.moved_back(each, ahead)
+
+
+def _for_fabric(wrapper: Any) -> Any:
+    loader, counter = wrapper._dataloader, _weak(wrapper)
+
+    def load_state_dict(saved: Mapping[str, Any]) -> None:
+        loader.load_state_dict(saved)
+        counter._num_iter_calls = loader._next_epoch()  # which Fabric gives to set_epoch
+
+    wrapper.state_dict, wrapper.load_state_dict = loader.state_dict, load_state_dict
+    wrapper.stats, wrapper.close = loader.stats, loader.close
+    return wrapper
+
+
+def _exchange(prepared: Any, cluster: Cluster | str | None, device: Any) -> Any:
+    stock, wrapper = prepared.base_dataloader, _weak(prepared)
+    names = inspect.signature(data.DataLoader).parameters.keys() - {"shuffle"}
+    given = {name: getattr(stock, name) for name in names}
+    if isinstance(stock.dataset, data.IterableDataset):
+        del given["sampler"], given["batch_sampler"]
+    elif stock.batch_sampler is not None:
+        given = {name: value for name, value in given.items() if name not in _BATCHING}
+    if device is None and getattr(vars(prepared).get("device"), "type", None) == "cuda":
+        device = prepared.device  # a step ahead, which leaves Accelerate nothing to copy
+    loader = prepared.base_dataloader = DataLoader(**given, cluster=cluster, device=device)
+
+    def adjust_state_dict_for_prefetch() -> None:
+        """A dispatcher notes the state before it reads the last process's batch for the next step."""
+        ahead = 0 if wrapper.end_of_dataloader else _batches_a_step(wrapper) - 1
+        wrapper.dl_state_dict = state.moved_back(wrapper.dl_state_dict, ahead)
+
+    def load_state_dict(saved: Mapping[str, Any]) -> None:
+        loader.load_state_dict(saved)
+        wrapper.dl_state_dict, wrapper.iteration = loader.state_dict(), loader._next_epoch()
+
+    prepared.adjust_state_dict_for_prefetch = adjust_state_dict_for_prefetch
+    prepared.load_state_dict, prepared.dl_state_dict = load_state_dict, loader.state_dict()
+    prepared._is_accelerate_prepared = True
+    return prepared
+
+
+def _weak(wrapper: Any) -> Any:
+    """A cycle would keep the workers until the next collection."""
+    return weakref.proxy(wrapper)
+
+
+def _batches_a_step(prepared: Any) -> int:
+    """A dispatcher reads every process's batch on the first."""
+    dispatches = "slice_fn" in vars(prepared)
+    return int(prepared.state.num_processes) if dispatches and not prepared.split_batches else 1
