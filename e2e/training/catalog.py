@@ -14,7 +14,6 @@ BATCH = 16
 class Crops:
     """Random images, each with the name of the pod that made it."""
 
-
     def __init__(self, delay=0.0):
         self.delay = delay
 

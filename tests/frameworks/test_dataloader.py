@@ -1,7 +1,6 @@
 """`stoker.torch.DataLoader` beside torch's own, with the same arguments."""
 
 import collections
-import copy
 import inspect
 import os
 import pickle
@@ -75,7 +74,10 @@ SAMPLES = {
     "plain": plain,
     "unusual": unusual,
     "string": str,
-    "changing": lambda i: (torch.tensor([i], dtype=torch.int32 if i % 7 else torch.float16), i if i % 9 else 0.5),
+    "changing": lambda i: (
+        torch.tensor([i], dtype=torch.int32 if i % 7 else torch.float16),
+        i if i % 9 else 0.5,
+    ),
 }
 
 
@@ -112,7 +114,9 @@ def test_a_collate_fn_decides_the_types(compare, workers):
 
 
 def test_default_collate_stays_out_of_shared_memory(ours):
-    loader = ours(Made(4, torch.tensor), 4, num_workers=1, collate_fn=lambda b: data.default_collate(b).is_shared())
+    loader = ours(
+        Made(4, torch.tensor), 4, num_workers=1, collate_fn=lambda b: data.default_collate(b).is_shared()
+    )
     assert list(loader) == [False]
 
 
@@ -122,7 +126,9 @@ class Columns(Made):
 
 
 def test_getitems_goes_to_the_collate_as_it_is(compare, workers):
-    compare(lambda: data.Subset(Columns(9), range(1, 8)), 1, batch_size=3, collate_fn=dict, num_workers=workers)
+    compare(
+        lambda: data.Subset(Columns(9), range(1, 8)), 1, batch_size=3, collate_fn=dict, num_workers=workers
+    )
 
 
 def seeded():
@@ -207,10 +213,14 @@ def test_worker_init_fn_runs_once_in_each_worker(ours, journal):
         journal.note("init", number)
         journal.note("seed", info.seed - number)
 
-    loader = ours(Made(20), 2, num_workers=3, worker_init_fn=init, generator=seeded(), persistent_workers=True)
+    loader = ours(
+        Made(20), 2, num_workers=3, worker_init_fn=init, generator=seeded(), persistent_workers=True
+    )
     rows = {tuple(row) for _ in range(2) for batch in loader for row in torch.stack(batch, 1).tolist()}
     assert sorted(journal.wait("init", 3)) == [0, 1, 2]
-    assert set(journal.wait("seed", 3)) == {int(torch.empty((), dtype=torch.int64).random_(generator=seeded()))}
+    assert set(journal.wait("seed", 3)) == {
+        int(torch.empty((), dtype=torch.int64).random_(generator=seeded()))
+    }
     assert all(number == seen for number, seen, _ in rows) and len({row[0] for row in rows}) == len(rows)
 
 
@@ -230,6 +240,7 @@ STREAMS = {
     "init": (lambda: Split(11, False), {"batch_size": 2, "num_workers": 3, "worker_init_fn": give_stretch}),
     "kept": (lambda: Counting(9), {"batch_size": 2, "num_workers": 2, "persistent_workers": True}),
     "own generator": (lambda: ShuffledAlike(True), {"batch_size": 3, "num_workers": 2}),
+    "kept generator": (lambda: ShuffledAlike(True), {"num_workers": 2, "persistent_workers": True}),
     "global generator": (lambda: ShuffledAlike(False), {"batch_size": 3, "num_workers": 2}),
 }
 
@@ -336,4 +347,4 @@ def test_timeout(ours):
 def test_a_used_loader_can_be_copied_and_needs_no_close():
     loader = DataLoader(Made(4), 2, num_workers=1, persistent_workers=True)
     next(iter(loader))
-    assert [batch.tolist() for batch in copy.deepcopy(loader)] == [[0, 1], [2, 3]]
+    assert [batch.tolist() for batch in pickle.loads(pickle.dumps(loader))] == [[0, 1], [2, 3]]

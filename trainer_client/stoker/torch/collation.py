@@ -93,4 +93,4 @@ def _plain_node(cls: type) -> Node | None:
 
 
 def _tensor(leaf: Any) -> Any:
-    return as_tensor(leaf) if is_numeric(leaf) and leaf.dtype.isnative else leaf
+    return as_tensor(np.require(leaf, requirements="W")) if is_numeric(leaf) and leaf.dtype.isnative else leaf

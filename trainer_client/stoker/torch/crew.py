@@ -1,7 +1,6 @@
 """The Loader behind a DataLoader: for one epoch, or for all of them with `persistent_workers`."""
 
 import os
-import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +39,7 @@ class Keys:
 
 
 class Crew:
-    """Its workers end when it is closed or collected."""
+    """Its workers end when it is collected."""
 
     def __init__(self, owner: "DataLoader", base_seed: int) -> None:
         self.base_seed = base_seed
@@ -79,7 +78,6 @@ class Crew:
             if owner.worker_init_fn and not cluster:  # there, the seed comes only with the first task
                 options["worker_init"] = source.set_epoch
         self.loader = Loader(source, **options)
-        self.close = weakref.finalize(self, self.loader.close)
 
     def _indexed(
         self, owner: "DataLoader", dataset: Any, workers: sources.Workers, options: dict[str, Any]

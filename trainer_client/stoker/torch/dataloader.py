@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from stoker.cluster import Cluster, target_of
 from stoker.loader import Loader
 from stoker.logs import log
 from stoker.outputs.to_torch import device_of
+from stoker.reader import Reader
 from stoker.torch import datapipes, generators, state
 from stoker.torch.crew import Crew, rank_and_world
 from stoker.torch.epoch import Epoch
@@ -72,9 +74,10 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         self._skip = 0  # batches, at the start of the next epoch
         self._seed_and_age: Callable[[], tuple[int, int]] | None = None  # in place of torch's draw
         self._iterator: Crew | None = None  # Lightning sets this to None to stop persistent workers
-        self._latest: Loader | None = None
+        self._latest: Reader | None = None
         self._held: Cluster | runtime.Hold | None = None  # so that no later epoch waits for a receiver
         self._group: Any = None
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
 
     def __iter__(self) -> Epoch:
         return Epoch(self)
@@ -98,9 +101,10 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
 
     def close(self) -> None:
         """Stops the workers now rather than when it is collected. The next `iter()` starts new ones."""
-        for each in self._latest, self._held:
-            if each is not None:
-                each.close()
+        while self._loaders:
+            self._loaders.pop().close()
+        if self._held is not None:
+            self._held.close()
         self._iterator = self._held = None
 
     def __enter__(self) -> Self:
@@ -110,7 +114,11 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("_iterator", "_latest", "_held", "_group", "_seed_and_age"))
+        running = "_iterator", "_latest", "_held", "_group", "_seed_and_age", "_loaders"
+        return vars(self) | dict.fromkeys(running)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, _loaders=weakref.WeakSet())
 
     def __getattr__(self, name: str) -> Any:
         if name == "_is_accelerate_prepared":

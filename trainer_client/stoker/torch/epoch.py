@@ -45,6 +45,7 @@ class Epoch:
         try:
             batch = self._next() if self._begun else self._first()
         except (SampleError, SourceError) as error:
+            error.__traceback__ = None  # a loader that keeps the error would keep this frame, and so itself
             raise as_torch_raises(error) from error.__cause__
         if self._crew.in_place:
             batch = collation.as_default_collate_would(batch)
@@ -67,7 +68,8 @@ class Epoch:
         self._crew = crew if crew and crew.base_seed == place.base_seed else Crew(owner, place.base_seed)
         self._crew.age = place.age
         owner._iterator = self._crew if owner.persistent_workers else None
-        owner._latest = self._crew.loader
+        owner._loaders.add(self._crew.loader)
+        owner._latest = self._crew.loader._reader
         if owner.num_workers:
             self._start()
 
@@ -145,7 +147,7 @@ class Epoch:
             for _ in range(batches):
                 self._next()
         if digest and (self._place.batches, self._place.digest) != (batches, digest):
-            self._crew.close()
+            self._crew.loader.close()
             raise StateError(
                 "the IterableDataset does not repeat the batches from before the state was saved, so samples "
                 "would be lost. Make it depend only on its epoch, its worker and seeded generators"
@@ -163,7 +165,7 @@ class Epoch:
         except StopIteration:
             place.over = True
             if not self._owner.persistent_workers:
-                self._crew.close()
+                self._crew.loader.close()
             raise
         _, place.batches, _, cursor, _ = reader.progress.place
         place.digest = sum([mark.digest for mark in cursor.marks.values()], cursor.digest) % 2**53

@@ -92,7 +92,7 @@ class Batches(Adapter):
     """Stream `i` is the batches of torch's worker `i`.
 
     Workers that shard by shuffling alike rely on their generators, so those run on undisturbed: the global
-    ones are put back after Stoker's seeding, and the dataset lies in a deque, where Stoker looks for none.
+    ones are put back after Stoker's seeding, and the dataset lies in deques, where Stoker looks for none.
     """
 
     def __init__(
@@ -103,7 +103,7 @@ class Batches(Adapter):
         self._size = size
         self._drop_last = drop_last
         self._lap = 0
-        self._kept: _Copy | None = None
+        self._kept: deque[_Copy] = deque()
 
     def set_epoch(self, lap: int) -> None:
         self._lap = lap
@@ -126,13 +126,13 @@ class Batches(Adapter):
 
     def _open(self, number: int) -> _Copy:
         dataset, collate, workers = self._hidden[0]
-        own, lap, base_seed = self._kept, self._lap, workers.base_seed
+        own, lap, base_seed = next(iter(self._kept), None), self._lap, workers.base_seed
         if own is None:
             if base_seed is None:  # a cluster's executor serves any number of streams
                 dataset, collate, workers = copy.deepcopy(self._hidden[0])
             info = workers.enter(dataset, number, lap)
             own = _Copy(dataset, collate, info, generators.states(GLOBALS))
-            self._kept = None if base_seed is None else own
+            self._kept.extend([] if base_seed is None else [own])
         generators.restore(GLOBALS, own.after_init)
         if base_seed not in (None, lap):
             generators.reseed_globals((lap - (base_seed or 0)) % 2**63)  # a later epoch of persistent workers
