@@ -328,8 +328,8 @@ def test_dali_holds_a_batch_exactly_until_it_has_read_it(load, monkeypatch, no_c
     leases = type(loader._reader.feed.connection.leases)
     take_slot = leases.take
 
-    def watch(*arguments):
-        slots.append(weakref.ref(memory := take_slot(*arguments)))
+    def watch(*arguments, **options):
+        slots.append(weakref.ref(memory := take_slot(*arguments, **options)))
         return memory
 
     monkeypatch.setattr(leases, "take", watch)
