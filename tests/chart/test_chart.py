@@ -48,10 +48,17 @@ def flags_of(objects):
     return parser.parse_args(pod_of(objects)[1]["args"][1:])
 
 
-@pytest.mark.parametrize("values", ["charts/stoker", "tests/chart", "examples/kubernetes"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        "charts/stoker/values.yaml",
+        "charts/stoker/values-kube-prometheus-stack.yaml",
+        "examples/kubernetes/values.yaml",
+        "tests/chart/everything.yaml",
+    ],
+)
 def test_helm_lint_is_content(values):
-    file = ROOT / values / ("everything.yaml" if values == "tests/chart" else "values.yaml")
-    result = run("helm", "lint", "--strict", CHART, "--values", file)
+    result = run("helm", "lint", "--strict", CHART, "--values", ROOT / values)
     assert result.returncode == 0, result.stdout + result.stderr
 
 

@@ -74,8 +74,9 @@ def test_work_follows_the_slices_and_stops_for_a_terminating_pod(api, pods, clus
 
 def test_a_watch_goes_on_from_its_bookmark_and_an_expired_one_lists_again(api, pods, cluster):
     one, two = pods
-    api.put(slice_of("two", two.port))
-    api.announce("BOOKMARK", {"metadata": {}})
+    with api.changed:
+        api.put(slice_of("two", two.port))
+        api.announce("BOOKMARK", {"metadata": {}})
     until_it_has(cluster, one, two)
     api.end_watches()
     wait_until(lambda: len(api.requests) == 3, "the next watch")
