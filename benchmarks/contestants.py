@@ -13,22 +13,34 @@ Opener = Callable[..., AbstractContextManager[Iterable[Any]]]
 
 
 def open_stoker(
-    source: Any, batch_size: int, *, workers: int = WORKERS, shuffle: bool = False, spawn: bool = False
+    source: Any,
+    batch_size: int,
+    *,
+    workers: int = WORKERS,
+    shuffle: bool = False,
+    spawn: bool = False,
+    device: str | None = None,
 ) -> AbstractContextManager[Iterable[Any]]:
     import stoker
 
     options = {"start": "spawn", "key": type(source).__name__} if spawn else {}
+    options |= {"to": "torch", "device": device} if device else {}
     return stoker.Loader(source, batch_size, workers=workers, shuffle=shuffle, **options)
 
 
 def open_dataloader(
-    source: Any, batch_size: int, *, workers: int = WORKERS, shuffle: bool = False, spawn: bool = False
+    source: Any,
+    batch_size: int,
+    *,
+    workers: int = WORKERS,
+    shuffle: bool = False,
+    spawn: bool = False,
+    device: str | None = None,
 ) -> AbstractContextManager[Iterable[Any]]:
     from torch.utils.data import DataLoader
 
-    start = "spawn" if spawn else "fork"
-    loader = DataLoader(source, batch_size, shuffle, num_workers=workers, multiprocessing_context=start)
-    return contextlib.nullcontext(loader)
+    options = {"multiprocessing_context": "spawn" if spawn else "fork", "pin_memory": device == "cuda"}
+    return contextlib.nullcontext(DataLoader(source, batch_size, shuffle, num_workers=workers, **options))
 
 
 LOADERS: dict[str, tuple[str, Opener]] = {

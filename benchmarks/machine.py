@@ -3,11 +3,20 @@
 import os
 import platform
 import re
+import shutil
+import subprocess
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+
+def gpus() -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    listed = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
+    return re.findall(r"^GPU \d+: (.+) \(UUID", listed, re.MULTILINE)
 
 
 def describe() -> dict[str, Any]:
@@ -16,6 +25,7 @@ def describe() -> dict[str, Any]:
     return {
         "cpu": model[1] if model else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
+        "gpus": gpus(),
         "memory_gb": round(psutil.virtual_memory().total / 1e9),
         "kernel": platform.release(),
         "load_before": round(os.getloadavg()[0], 2),

@@ -107,6 +107,7 @@ def render(setting: dict[str, Any], rows: list[Row]) -> str:
     results = [figure.result for row in rows for figure in row.figures if figure.target]
     lines = [
         "{cpu}, {cores} cores, {memory_gb} GB, Linux {kernel}, load {load_before} before".format(**setting),
+        *([f"GPUs: {', '.join(setting['gpus'])}"] if setting["gpus"] else []),
         ", ".join(f"{name} {version}" for name, version in setting["versions"].items()),
         "",
         *table(rows),

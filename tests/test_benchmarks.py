@@ -16,7 +16,7 @@ import stoker
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 
-from benchmarks import network, sources, trainer  # noqa: E402
+from benchmarks import gpu, network, sources, throughput, trainer  # noqa: E402
 from benchmarks.pool import Pool  # noqa: E402
 from benchmarks.report import Figure, Target  # noqa: E402
 from benchmarks.rows import failure, wire  # noqa: E402
@@ -64,6 +64,58 @@ def test_a_row_that_cannot_run_here_says_so(tmp_path):
     assert "limits skipped: a private /dev/shm needs the unshare command" in output
     assert "link skipped: a shaped link needs these commands: unshare, nsenter, ip, tc" in output
     assert "0 of 0 targets met" in output
+
+
+def test_gpu_rows_are_skipped_without_one_and_give_no_figure():
+    output = python("-m", "benchmarks", "transfer", "ahead", "training", CUDA_VISIBLE_DEVICES="").stdout
+    for name in ("transfer", "ahead", "training"):
+        assert f"{name} skipped: it needs a GPU, and torch " in output
+    assert "0 of 0 targets met" in output
+
+
+def test_the_report_names_the_gpus(tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Some Card (UUID: GPU-1)'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    assert "\nGPUs: Some Card\n" in python("-m", "benchmarks", "limits", PATH=str(tmp_path)).stdout
+
+
+def test_the_gpu_rows_code_runs_on_the_cpu():
+    script = """
+import json, torch
+from benchmarks.resnet import resnet
+from benchmarks.rows import GPU, training
+from benchmarks.runner import Runner, describe_call
+
+class OneProcess(Runner):  # spares six imports of torch
+    def run(self, trial, contestant, *, wrapper, **arguments):
+        call, values = describe_call(trial, contestant, arguments), trial(contestant, **arguments)
+        self.trials.append(json.loads(json.dumps({"call": call, "values": values})))
+
+training.CASES = training.CASES[:1]  # the others differ only in size
+figures = [figure for row in GPU for figure in row.figures(OneProcess(repeats=1, quick=True), "cpu")]
+assert all(figure.ratio > 0 for figure in figures)
+print(*(figure.target for figure in figures if figure.target), sep=", ")
+for model in (resnet(18), resnet(50)):
+    print(sum(map(torch.numel, model.parameters())), *model[:-3](torch.zeros(1, 3, 224, 224)).shape[1:])
+"""
+    targets, *models = python("-c", script, OMP_NUM_THREADS="1").stdout.splitlines()
+    assert targets == "value >= 25, ratio >= 10, value < 0.2, ratio >= 0.98"
+    assert models == ["11689512 512 7 7", "25557032 2048 7 7"]  # as in torchvision
+
+
+def test_a_rate_on_a_gpu_includes_the_work_that_is_still_queued(monkeypatch):
+    clock = SimpleNamespace(now=0.0, queued=0.0)
+
+    def step():
+        clock.now, clock.queued = clock.now + 1, clock.queued + 3
+
+    def synchronize(_device):
+        clock.now, clock.queued = clock.now + clock.queued, 0.0
+
+    for module in (gpu, throughput):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(gpu, "synchronize", synchronize)
+    assert gpu.rate("cuda", 10, step) == 1 / 4
 
 
 def test_an_unknown_row_is_refused():

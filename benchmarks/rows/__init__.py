@@ -1,6 +1,7 @@
 """One module a row. Each has `measure(runner)`, which returns figures, and its method in its docstring."""
 
 from benchmarks.rows import (
+    ahead,
     cold,
     cpu,
     failure,
@@ -16,11 +17,14 @@ from benchmarks.rows import (
     spread,
     startup,
     tiny,
+    training,
+    transfer,
     warm,
     wire,
 )
 
 EMBEDDED = ready, tiny, jpeg, skew, spread, frame, startup, cpu, idle, memory, limits
 CLUSTER = warm, cold, wire, link, scale, failure
+GPU = transfer, ahead, training
 
-ROWS = {module.__name__.rpartition(".")[2]: module for module in (*EMBEDDED, *CLUSTER)}
+ROWS = {module.__name__.rpartition(".")[2]: module for module in (*EMBEDDED, *CLUSTER, *GPU)}
