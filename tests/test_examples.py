@@ -141,3 +141,35 @@ def test_pandas_frame_delivers_a_million_rows_unpickled():
     assert "rows: 1000000 " in output
     batches, frame = re.search(r"revenue: (\S+) from the batches, (\S+) from the frame", output).groups()
     assert float(batches) == pytest.approx(float(frame), abs=0.02)
+
+
+def losses_and_accuracy(output: str) -> tuple[list[float], float]:
+    losses = [float(loss) for loss in re.findall(r"epoch \d+: loss (\S+)", output)]
+    return losses, float(re.search(r"held-out accuracy: (\S+)", output)[1])
+
+
+def test_train_torch_learns_the_digits_and_fails_below_the_accuracy_asked_for():
+    result = run("train_torch", "--accuracy", 1, status=1, OMP_NUM_THREADS="1")
+    assert result.stderr.splitlines()[-1] == "error: the accuracy is below 1.0"
+    losses, accuracy = losses_and_accuracy(result.stdout)
+    assert accuracy >= 0.96
+    assert losses[-1] < losses[0] / 4
+
+
+def test_train_jax_learns_the_digits_from_sharded_batches():
+    output = run("train_jax", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4").stdout
+    losses, accuracy = losses_and_accuracy(output)
+    assert accuracy >= 0.96
+    assert losses[-1] < losses[0] / 4
+    assert "on 4 cpu devices, 16 rows on each" in output
+
+
+def test_jax_overlap_trains_alike_in_both_orders_and_prints_their_difference():
+    output = run("jax_overlap", "--repeats", 1).stdout
+    runs = re.findall(r"(.+): (\S+) s, of which compiling (\S+) s; first loss (\S+)", output)
+    orders, totals, compiling, losses = zip(*runs, strict=True)
+    assert orders == ("in sequence", "overlapped")
+    assert losses[0] == losses[1]
+    assert all(0 < float(part) <= float(total) for part, total in zip(compiling, totals, strict=True))
+    saved = float(re.search(r"time saved: (\S+) s", output)[1])
+    assert saved == pytest.approx(float(totals[0]) - float(totals[1]), abs=0.02)
