@@ -174,6 +174,8 @@ def test_wrong_arguments_are_refused_by_name(load, options, error, complaint):
 def test_it_takes_a_loader_and_belongs_in_a_pipeline(load):
     with pytest.raises(TypeError, match=r"must be a stoker.Loader.*stoker.Callback"):
         pipeline_of(lambda info: 0, 2)
+    with pytest.raises(ValueError, match="has to='torch', but DALI reads its batches on the host"):
+        pipeline_of(load(range(4), 2, workers=0, to="torch"), 2)
     with pytest.raises(RuntimeError, match="in a @pipeline_def"):
         stoker.dali.external_source(load(range(4), 2, workers=0))
 
