@@ -3,9 +3,14 @@
 MAX_LENGTH = 64
 
 
+def printable(text: str) -> str:
+    """With its control characters spelt out."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
 def label(text: str, length: int = MAX_LENGTH) -> str:
-    """Control characters are spelt out, and a long text is cut. A second call changes nothing."""
-    shown = "".join(
-        each if each.isprintable() else each.encode("unicode_escape").decode() for each in text[: length + 1]
-    )
+    """Printable, and cut if it is long. A second call changes nothing."""
+    shown = printable(text[: length + 1])
     return shown if len(shown) <= length else f"{shown[: length - 3]}..."

@@ -1,11 +1,20 @@
 """Stoker keeps GPUs fed: it runs your data callbacks on CPU workers, and hands you batches in order."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from stoker.cluster import Cluster, JobInfo, WorkerInfo, connect
 from stoker.loader import Loader
 from stoker_protocol.collate import Padded
-from stoker_protocol.errors import AuthError, ClusterError, SampleError, SourceError, StateError, StokerError
+from stoker_protocol.errors import (
+    AuthError,
+    ClusterError,
+    DeviceError,
+    SampleError,
+    SourceError,
+    StateError,
+    StokerError,
+)
 from stoker_protocol.randomness import rng
 from stoker_protocol.sources import BatchInfo, Callback, Factory, Map, SampleInfo, Streams
 from stoker_protocol.wire import RELEASE
@@ -21,6 +30,7 @@ __all__ = [
     "Callback",
     "Cluster",
     "ClusterError",
+    "DeviceError",
     "Factory",
     "JobInfo",
     "Loader",
@@ -39,15 +49,16 @@ __all__ = [
 ]
 
 # Tracebacks should show the names that users catch.
-for _error in (StokerError, SourceError, SampleError, StateError, ClusterError, AuthError):
+for _error in (StokerError, SourceError, SampleError, StateError, DeviceError, ClusterError, AuthError):
     _error.__module__ = __name__
 
 
 if not TYPE_CHECKING:  # or type checkers would take any name for an attribute
 
     def __getattr__(name: str) -> object:
-        if name != "profile":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from stoker.profiling import profile
-
-        return profile
+        """These take long to import, or bring a framework with them."""
+        if name == "profile":
+            return importlib.import_module("stoker.profiling").profile
+        if name in ("dali", "metrics", "torch"):
+            return importlib.import_module(f"stoker.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

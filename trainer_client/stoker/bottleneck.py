@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 WINDOW_SECONDS = 5.0
 READING_SECONDS = 0.5
-_NEGLIGIBLE_WAIT = 0.05
+NEGLIGIBLE_WAIT = 0.05
 # Bytes are under way for part of any wait on a cluster. Only a link that is hardly ever idle is the limit.
-_SATURATED = 0.75
+SATURATED = 0.75
 _STARVED_SHARE = 0.25
 _STARVED_SECONDS = 10.0
 
@@ -57,9 +57,9 @@ class Bottleneck:
         if seconds <= 0:
             return Verdict()
         share = min(1.0, max(0.0, waited / seconds))
-        if share < _NEGLIGIBLE_WAIT:
+        if share < NEGLIGIBLE_WAIT:
             # The GPU may wait for a copy while next() does not.
             return Verdict("device" if late > batches / 2 else "trainer", share)
         if device > waited / 2:
             return Verdict("device", share)
-        return Verdict("network" if network > _SATURATED * (waited - device) else "workers", share)
+        return Verdict("network" if network > SATURATED * (waited - device) else "workers", share)

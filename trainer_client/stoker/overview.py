@@ -9,12 +9,11 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from stoker.bottleneck import NEGLIGIBLE_WAIT
 from stoker.receiver.messages import Answer, PodStatus
 from stoker_protocol.labels import label
 from stoker_protocol.wire import JobStatus, LoaderStatus
 
-# A trainer that waits less than this share of its time is its own limit.
-_STARVED = 0.05
 _ADVICE = {
     "workers": "add executors, or find what makes samples slow with `stoker profile`",
     "network": "send fewer bytes (uint8, smaller crops), or use a faster link",
@@ -50,7 +49,7 @@ class _Loader(NamedTuple):
         waiting = self.waiting
         if not waiting:
             return "-"
-        return "trainer" if sum(waiting.values()) < _STARVED else max(waiting, key=waiting.__getitem__)
+        return "trainer" if sum(waiting.values()) < NEGLIGIBLE_WAIT else max(waiting, key=waiting.__getitem__)
 
 
 def plain(address: str, answer: Answer) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-from stoker.logs import printable
+from stoker_protocol.labels import printable
 
 
 class StatusLine:

@@ -141,7 +141,7 @@ class Errand(Record):
 
     cluster: int
     id: int
-    verb: str  # "connect", "workers", "warm" or "evict"
+    verb: str  # "connect", "workers", "glance", "warm" or "evict"
     job: int | None
 
 

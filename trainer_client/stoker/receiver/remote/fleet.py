@@ -40,7 +40,6 @@ from stoker_protocol.shared_memory import RingView
 
 LOCAL = "this machine"
 _TICK_SECONDS = 0.25
-_STARVED_SECONDS = 2.0
 # A task that has been on this many pods as they died is taken to kill them.
 _MAX_DEATHS = 8
 
@@ -72,7 +71,6 @@ class Fleet:
         self._roster = Roster(loop, cluster, self, self._settings.recipe.rank, self._open_feed, self._tell)
         self._cancelled: set[int] = set()  # tasks on direct pods
         self._deaths: Counter[int] = Counter()
-        self._fed_at = time.monotonic()
         self._over = False
         parcel.listeners.append(self._parcel_changed)
         cluster.join(self)
@@ -320,12 +318,7 @@ class Fleet:
         if self._over:
             return
         self._loop.later(_TICK_SECONDS, self._tick)
-        now, scheduler, roster = time.monotonic(), self.intake.scheduler, self._roster
-        if scheduler is not None and not scheduler.starved:
-            self._fed_at = now
-        elif now - self._fed_at > _STARVED_SECONDS and roster.size < len(self._cluster.places):
-            warming = any(not lease.ready and not lease.fault for lease in roster.leases.values())
-            self._fed_at, roster.size = now, roster.size * (1 if warming else 2)
+        self._roster.resize(self.intake.scheduler, self._router)
         self._cluster.review()
         self.changed(None)
         if self._pulse.due:

@@ -3,12 +3,10 @@
 import time
 from collections.abc import Mapping
 
+from stoker.bottleneck import SATURATED
 from stoker.receiver.messages import Gauge, waited_seconds
 from stoker.receiver.remote.pod import Pod
 from stoker_protocol import shared_memory, wire
-
-# As for the `limit` in stats(): a wait is the network's only if bytes were under way for this much of it.
-_SATURATED = 0.75
 
 
 class Pulse:
@@ -54,5 +52,5 @@ class Pulse:
         rest = waited - device
         self._waited["device"] += device
         self._waited[
-            "setup" if not self._serving else "network" if network > _SATURATED * rest else "workers"
+            "setup" if not self._serving else "network" if network > SATURATED * rest else "workers"
         ] += rest

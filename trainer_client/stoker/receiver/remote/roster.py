@@ -9,6 +9,8 @@ from stoker.receiver.remote import members
 from stoker.receiver.remote.blame import blamed
 from stoker.receiver.remote.members import Members
 from stoker.receiver.remote.pod import Pod, Tenant
+from stoker.receiver.remote.router import Router
+from stoker.receiver.scheduler import Scheduler
 from stoker_protocol import wire
 from stoker_protocol.addresses import Place
 from stoker_protocol.loop import Loop
@@ -17,6 +19,7 @@ from stoker_protocol.messages import Broken, Fault, Notice, Ready, SourceInfo
 # A job that was ready and then broke, as when its template was killed, is set up again this often.
 _REOPENINGS = 2
 _REMIND_SECONDS = 60.0
+_STARVED_SECONDS = 2.0
 _RETRY_SECONDS = 300.0  # of a set-up that failed on one pod while others serve
 
 
@@ -58,12 +61,22 @@ class Roster:
         self._warned: set[tuple[Place, str]] = set()
         self._outage_since: float | None = None
         self._remind_at = 0.0
+        self._fed_at = time.monotonic()
 
     def chosen(self, places: list[Place]) -> list[Place]:
         manifest = self._tenant.parcel.manifest
         if manifest is None and len(places) > self.size:
             return []
         return members.subset(places, f"{manifest and manifest.digest()} {self._rank}", self.size)
+
+    def resize(self, scheduler: Scheduler | None, router: Router) -> None:
+        """Call it now and then. A trainer that goes on starving gets twice as many pods."""
+        now = time.monotonic()
+        if scheduler is not None and not scheduler.starved:
+            self._fed_at = now
+        elif now - self._fed_at > _STARVED_SECONDS and self.size < len(self._cluster.places):
+            warming = any(not lease.ready and not lease.fault for lease in self.leases.values())
+            self._fed_at, self.size = now, self.size * (1 if warming else 2)
 
     def open_where_due(self) -> None:
         for place in self.chosen(self._cluster.places) if self._tenant.parcel.manifest else ():
