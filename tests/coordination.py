@@ -1,6 +1,7 @@
 """Ways for a test and the workers' callbacks to wait for each other. All go through files, so all pickle."""
 
 import os
+import socket
 import time
 from pathlib import Path
 
@@ -56,3 +57,9 @@ class Journal:
         except FileExistsError:
             return False
         return True
+
+
+def free_port():
+    """For a program that cannot pick its own."""
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        return holder.getsockname()[1]

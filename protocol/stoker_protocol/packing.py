@@ -73,6 +73,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type) and (token := classes.token_of(value)):
             copy = classes.by_value(value) if self._for_workers else None
             return classes.find, (token, value.__module__, value.__qualname__, copy)
+        if isinstance(value, tuple) and hasattr(cls, "_fields") and not getattr(value, "__dict__", None):
+            return tuple.__new__, (cls, tuple(value))  # its own constructor may insist on tensors
         if is_tensor(value) and not value.requires_grad and (array := as_array(value)) is not None:
             return as_tensor, (array,)
         return super().reducer_override(value)

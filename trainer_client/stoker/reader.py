@@ -229,7 +229,7 @@ class Reader:
 
     def _unusable(self, delivery: Delivery, reason: str, cause: BaseException | None) -> SampleError:
         summary = f"is the first of a batch that {reason}"
-        return self._error(delivery, fault_of(cause, summary) if cause else Fault(summary), cause)
+        return self._error(delivery, Fault(fault_of(cause, summary).summary if cause else summary), cause)
 
     def _account_for_errors(self, delivery: Delivery) -> None:
         options = self.options

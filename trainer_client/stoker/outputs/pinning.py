@@ -5,7 +5,6 @@ as host memory is therefore pageable, and a copy that the user starts from it ha
 """
 
 import ctypes
-import logging
 import os
 import weakref
 from collections.abc import Callable
@@ -81,5 +80,5 @@ class Pins:
                 self._pins[slot.offset] = _Pin(self._registrar, self._leases.fd, slot)
             except RuntimeError as error:
                 self._registrar = None
-                logger.log(logging.WARNING, "cannot pin the ring (%s), so batches take one more copy", error)
+                logger.warning("cannot pin the ring (%s), so batches take one more copy", str(error))
         return self._pins.get(slot.offset)

@@ -118,7 +118,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         return vars(self) | dict.fromkeys(running)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes, _loaders=weakref.WeakSet())
+        self.__dict__.update(attributes, _loaders=weakref.WeakSet())
 
     def __getattr__(self, name: str) -> Any:
         if name == "_is_accelerate_prepared":
