@@ -127,7 +127,7 @@ class Gpu:
         stream.launch(work)
 
     def read_later(self, array):
-        """A kernel on the current stream. Like a real one, it holds no reference. The list gets its result."""
+        """A kernel on the current stream, which holds no reference. The list gets its result."""
         on_device = array.numpy() if isinstance(array, torch.Tensor) else array.view
         address, size, result = on_device.ctypes.data, on_device.nbytes, []
         form = on_device.shape, on_device.dtype

@@ -24,6 +24,7 @@ from torch_datasets import Made, Split
 
 import stoker.torch
 from stoker.torch import DataLoader
+from stoker.torch.lightning import Resume
 
 FOLDER = Path(sys.argv[1])
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -73,9 +74,9 @@ def streamed(seed=1):
 
 
 class Module(lightning.LightningModule):
-    def __init__(self, mends):
+    def __init__(self):
         super().__init__()
-        self.layer, self.seen, self.mends = torch.nn.Linear(1, 1), [], mends
+        self.layer, self.seen = torch.nn.Linear(1, 1), []
 
     def training_step(self, batch):
         self.seen.append(row(batch))
@@ -84,22 +85,18 @@ class Module(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
-    def on_save_checkpoint(self, checkpoint):
-        if self.mends:
-            stoker.torch.mend_checkpoint(self.trainer, checkpoint)
 
-
-def fit(loader, folder=None, resume=None, mends=False, **options):
+def fit(loader, folder=None, resume=None, exact=True, **options):
     saving = {"dirpath": FOLDER / str(folder), "save_top_k": -1}
     savers = [
         lightning.pytorch.callbacks.ModelCheckpoint(filename="{step}", every_n_train_steps=1, **saving),
         lightning.pytorch.callbacks.ModelCheckpoint(filename="{epoch}", every_n_epochs=1, **saving),
     ]
-    module = Module(mends)
+    module = Module()
     lightning.Trainer(
         **ON_CPUS,
         max_epochs=3,
-        callbacks=savers if folder else [],
+        callbacks=savers * bool(folder) + [Resume()] * exact,
         enable_checkpointing=bool(folder),
         logger=False,
         enable_progress_bar=False,
@@ -113,18 +110,21 @@ ON_CPUS = {"accelerator": "cpu", "devices": WORLD, "strategy": "ddp" if WORLD > 
 
 
 def under_lightning():
-    whole = fit(shuffled(num_workers=1), "map")
-    assert indices(whole) == indices(fit(shuffled(data.DataLoader, num_workers=1)))
+    whole = fit(shuffled(num_workers=1), "map", exact=False)
+    assert indices(whole) == indices(fit(shuffled(data.DataLoader, num_workers=1), exact=False))
     assert_shared_out(whole[6:12])
     for checkpoint, steps in ("step=8", 8), ("step=12", 12), ("epoch=0", 6):
-        assert fit(shuffled(seed=2, num_workers=1), resume=f"map/{checkpoint}") == whole[steps:], checkpoint
+        resumed = fit(
+            shuffled(seed=2, num_workers=1), resume=f"map/{checkpoint}", exact="epoch" in checkpoint
+        )
+        assert resumed == whole[steps:], checkpoint
 
 
-def under_lightning_with_mending():
-    whole = fit(streamed(), "stream", mends=True)
+def under_lightning_without_a_length_or_with_a_limit():
+    whole = fit(streamed(), "stream")
     for checkpoint, steps in ("step=2", 2), ("step=5", 5), ("epoch=0", 6):
         assert fit(streamed(2), resume=f"stream/{checkpoint}") == whole[steps:], checkpoint
-    whole = fit(shuffled(), "cut", mends=True, limit_train_batches=4)
+    whole = fit(shuffled(), "cut", limit_train_batches=4)
     assert fit(shuffled(seed=2), resume="cut/epoch=0", limit_train_batches=4) == whole[4:]
 
 
@@ -246,7 +246,7 @@ if WORLD > 1:
     distributed.init_process_group("gloo")
     with_plain_ranks()
 else:
-    under_lightning_with_mending()
+    under_lightning_without_a_length_or_with_a_limit()
 for case in under_lightning, under_fabric, under_accelerate, under_the_trainer:
     case()
     print(f"rank {RANK}: {case.__name__} is well", flush=True)

@@ -1,4 +1,4 @@
-"""What keeps a DataLoader Stoker's, and its state right, under Accelerate, Fabric, Lightning and the Trainer.
+"""Keeps a DataLoader Stoker's, and its state right, under Accelerate, Fabric and the Hugging Face Trainer.
 
 None of them is imported here. Accelerate shards by wrapping a stock DataLoader in one of its own, so that is
 left to it, and the stock one is then exchanged.
@@ -71,20 +71,6 @@ class TrainerMixin:
     def _on_stoker(self, prepared: Any) -> Any:
         done = isinstance(prepared.base_dataloader, DataLoader)  # the Trainer keeps some for later
         return prepared if done else _exchange(prepared, self.stoker_cluster, None)
-
-
-def mend_checkpoint(trainer: Any, checkpoint: dict[str, Any]) -> None:
-    """For a LightningModule's `on_save_checkpoint`, where the dataset has no length or epochs are cut short.
-
-    Lightning reads a batch ahead in the first case, and does not tell a loader of the second.
-    """
-    loop = trainer.fit_loop
-    saved = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
-    ahead = len(getattr(loop._data_fetcher, "batches", ()))
-    cut = loop.epoch_loop.batch_progress.current.ready >= trainer.num_training_batches
-    for number, each in enumerate(saved):
-        if "torch" in each and "place" in each:
-            saved[number] = state.ended(each) if cut else state.moved_back(each, ahead)
 
 
 def _for_fabric(wrapper: Any) -> Any:
