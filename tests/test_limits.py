@@ -45,6 +45,41 @@ def test_a_slow_trainer_after_a_slow_start(load):
     assert stats["limit"] == "trainer" and stats["wait_share"] < 0.05
 
 
+def test_slow_keys(load):
+    keys = (time.sleep(0.004) or key for key in itertools.count())
+    stats = take(load(stoker.Map(keys, int), 8), 12, step=0.005)
+    assert stats["limit"] == "keys" and stats["wait_share"] > 0.25 and stats["key_seconds"] > 0.3
+
+
+class SlowToUnpickle:
+    def __reduce__(self):
+        return load_slowly, (os.getppid(),)
+
+
+def load_slowly(packed_below):
+    """Executors copy an object by pickling it, which is not to be the cause."""
+    time.sleep(0.01 * (os.getppid() != packed_below))
+    return SlowToUnpickle()
+
+
+def test_objects_that_are_slow_to_unpickle(load):
+    loader = load(stoker.Callback(lambda info: SlowToUnpickle()), 4, prefetch=10)
+    loader.block_till_ready_async_prefetch()
+    stats = take(loader, 8, step=0.005)
+    assert stats["limit"] == "unpacking" and stats["wait_share"] > 0.25 and stats["unpack_seconds"] > 0.3
+
+
+def test_the_time_between_epochs_does_not_count(load):
+    loader = load(stoker.Callback(slow, length=16), 2, prefetch=1)
+    take(loader, 9)
+    time.sleep(1)
+    assert take(loader, 9)["wait_share"] > 0.8
+
+
+def test_a_name_that_is_not_unicode(load):
+    assert take(load(range(4), name="\udc80"), 4)["name"] == "\udc80"
+
+
 def test_the_counts_survive_a_refresh_and_a_close(load):
     loader = load(stoker.Callback(slow), 8)
     before = take(loader, 4)

@@ -344,6 +344,19 @@ def test_timeout(ours):
     assert len(list(ours(Made(5), num_workers=1, timeout=30))) == 5
 
 
+def test_stats_and_metrics_span_the_epochs(ours):
+    loader = ours(Made(4), 2, num_workers=1)
+    collector = stoker.metrics.Collector(loader)
+
+    def batches():
+        family = next(each for each in collector.collect() if each.name == "stoker_loader_batches")
+        return [(sample.labels["loader"], sample.value) for sample in family.samples]
+
+    assert batches() == []
+    assert [len(list(loader)) for _ in range(3)] == [2, 2, 2]
+    assert batches() == [("Made", 6)] and loader.stats()["epoch"] == 2
+
+
 def test_a_used_loader_can_be_copied_and_needs_no_close():
     loader = DataLoader(Made(4), 2, num_workers=1, persistent_workers=True)
     next(iter(loader))

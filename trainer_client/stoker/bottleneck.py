@@ -8,6 +8,9 @@ READING_SECONDS = 0.5
 NEGLIGIBLE_WAIT = 0.05
 # Bytes are under way for part of any wait on a cluster. Only a link that is hardly ever idle is the limit.
 SATURATED = 0.75
+# Work in the trainer's own thread is the limit from this share of the time on, and this much for a batch.
+_OWN_SHARE = 0.1
+_OWN_SECONDS = 0.001
 _STARVED_SHARE = 0.25
 _STARVED_SECONDS = 10.0
 
@@ -21,6 +24,9 @@ class Reading(NamedTuple):
     for_device: float
     batches: int
     late_copies: int  # begun a step ahead, and still not ended at their batch's turn
+    # Seconds that next() has spent at work:
+    on_keys: float = 0.0
+    on_unpacking: float = 0.0
 
 
 class Verdict(NamedTuple):
@@ -34,7 +40,7 @@ class Bottleneck:
     def __init__(self) -> None:
         self._readings: deque[Reading] = deque(maxlen=round(WINDOW_SECONDS / READING_SECONDS))
         self._fed_at = 0.0
-        self._told: set[str | None] = set()
+        self.told: set[str | None] = set()  # limits that have been logged
 
     def note(self, reading: Reading) -> Verdict | None:
         """A verdict, once for each limit, if the trainer has now starved for long."""
@@ -45,18 +51,22 @@ class Bottleneck:
             readings.popleft()
         if (verdict.wait_share or 0) < _STARVED_SHARE:
             self._fed_at = reading.time
-        elif reading.time - self._fed_at >= _STARVED_SECONDS and verdict.limit not in self._told:
-            self._told.add(verdict.limit)
+        elif reading.time - self._fed_at >= _STARVED_SECONDS and verdict.limit not in self.told:
+            self.told.add(verdict.limit)
             return verdict
         return None
 
     def verdict(self, now: Reading) -> Verdict:
         """Any thread may call it."""
         first = next(iter(self._readings.copy()), now)
-        seconds, waited, network, device, batches, late = (b - a for a, b in zip(first, now, strict=True))
+        gained = Reading._make(b - a for a, b in zip(first, now, strict=True))
+        seconds, waited, network, device, batches, late, keys, unpacking = gained
         if seconds <= 0:
             return Verdict()
         share = min(1.0, max(0.0, waited / seconds))
+        own = max(keys, unpacking)
+        if own > max(waited / 2, _OWN_SHARE * seconds, _OWN_SECONDS * batches):
+            return Verdict("keys" if keys > unpacking else "unpacking", min(1.0, max(share, own / seconds)))
         if share < NEGLIGIBLE_WAIT:
             # The GPU may wait for a copy while next() does not.
             return Verdict("device" if late > batches / 2 else "trainer", share)

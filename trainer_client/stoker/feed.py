@@ -52,6 +52,7 @@ class Feed:
     ) -> None:
         self.connection = connection
         self.info: SourceInfo | None = None
+        self.key_seconds = 0.0  # spent drawing, since its reader last counted
         self.closed = False
         self.supplier = supplier
         self.batches_left: float = math.inf  # in this epoch: a sampler is not asked for more
@@ -264,11 +265,12 @@ class Feed:
         head, self._head = self._head, None
         room = min(self.window, self.batches_left if self._settings.sampled else math.inf)
         supplies = []
-        until = time.perf_counter() + seconds
+        started = now = time.perf_counter()
         while supplier.outstanding < room and (supply := supplier.next()):
             supplies.append(supply)
-            if time.perf_counter() >= until:
+            if (now := time.perf_counter()) >= started + seconds:
                 break
+        self.key_seconds += now - started
         if supplies:
             self._send(*supplies)
         self._head = head

@@ -2,19 +2,18 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from stoker.loader import Loader
 from stoker_protocol import arguments
 from stoker_protocol.labels import label
 
 __all__ = ["Collector", "Server", "serve"]
 
 _PREFIX = "stoker_loader_"
-_LIMITS = ("workers", "network", "device", "trainer")
+_LIMITS = ("workers", "network", "device", "keys", "unpacking", "trainer")
 # By metric: the key of stats(), and the help.
 _FROM_STATS = {
     "batches_total": ("batches", "Batches that the trainer has taken."),
@@ -23,6 +22,8 @@ _FROM_STATS = {
     "wait_seconds_total": ("wait_seconds", "Time that next() has waited for batches."),
     "network_wait_seconds_total": ("network_wait_seconds", "The part of the wait with bytes under way."),
     "device_wait_seconds_total": ("device_wait_seconds", "The part of the wait spent on device copies."),
+    "key_seconds_total": ("key_seconds", "Time that next() has spent drawing keys."),
+    "unpack_seconds_total": ("unpack_seconds", "Time that next() has spent unpickling."),
     "skipped_samples_total": ("skipped", "Samples dropped by on_error."),
     "replaced_samples_total": ("replaced", "Samples replaced by on_error."),
     "repeated_samples_total": ("repeated", "Samples repeated to keep ranks even."),
@@ -37,14 +38,21 @@ _FROM_STATS = {
 }
 
 
+@runtime_checkable
+class _HasStats(Protocol):
+    """A `stoker.Loader` or a `stoker.torch.DataLoader`."""
+
+    def stats(self) -> dict[str, Any]: ...
+
+
 class Collector:
     """For a prometheus-client registry. It reads `stats()` at each scrape, and keeps no loader alive."""
 
-    def __init__(self, *loaders: Loader) -> None:
-        self._loaders: dict[str, weakref.ref[Loader]] = {}
+    def __init__(self, *loaders: _HasStats) -> None:
+        self._loaders: dict[str, weakref.ref[_HasStats]] = {}
         self._highest: dict[tuple[str, str], float] = {}
         for loader in loaders:
-            if not isinstance(loader, Loader):
+            if not isinstance(loader, _HasStats):
                 raise TypeError(f"metrics are of a stoker.Loader, not of {arguments.show(loader)}")
             name = first = label(loader.stats()["name"])
             number = 1
@@ -60,7 +68,7 @@ class Collector:
             kind = CounterMetricFamily if counter else GaugeMetricFamily
             family = kind(_PREFIX + metric, text, labels=["loader"])
             for name, stats in all_stats.items():
-                if (value := stats[key]) is not None:
+                if (value := stats.get(key)) is not None:
                     family.add_metric([name], self._rising(name, key, value) if counter else value)
             yield family
         limits = GaugeMetricFamily(
@@ -68,7 +76,7 @@ class Collector:
         )
         for name, stats in all_stats.items():
             for limit in _LIMITS:
-                limits.add_metric([name, limit], int(stats["limit"] == limit))
+                limits.add_metric([name, limit], int(stats.get("limit") == limit))
         yield limits
 
     def _rising(self, name: str, key: str, value: float) -> float:
@@ -99,7 +107,7 @@ class Server:
         self.close()
 
 
-def serve(*loaders: Loader, port: int, host: str = "127.0.0.1") -> Server:
+def serve(*loaders: _HasStats, port: int, host: str = "127.0.0.1") -> Server:
     """Serves the loaders' metrics until it is closed, or the process ends.
 
     Args:

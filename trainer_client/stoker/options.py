@@ -84,7 +84,7 @@ class Options:
             memory=self.memory,
             largest_batch=machine.largest_batch(),
             sample_timeout=self.sample_timeout,
-            name=self.name,
+            name=self.name.encode(errors="backslashreplace").decode(),
             one_lap=isinstance(self.source, sources.AdaptedStreams),
         )
 

@@ -98,6 +98,7 @@ class Reader:
         """Starts the epoch that an iter() now stands for."""
         used, before = self.progress.used, self.progress.place
         self.progress.begin()
+        self.tally.begin_epoch()
         place = self.progress.place
         # The user may have changed a sampler's order, unless this epoch goes on in the middle of it.
         goes_on = used and place.cursor is before.cursor and place.cursor.position > 0
@@ -181,6 +182,8 @@ class Reader:
             "wait_seconds": reading.waited,
             "network_wait_seconds": reading.for_network,
             "device_wait_seconds": reading.for_device,
+            "key_seconds": tally.key_seconds,
+            "unpack_seconds": tally.unpack_seconds,
             "wait_share": verdict.wait_share,
             "limit": verdict.limit,
             "setup_seconds": ready_at / 1e9 - self._connected_at if ready_at else None,
@@ -210,6 +213,8 @@ class Reader:
 
     def _hand_over(self, delivery: Delivery) -> Any:
         tally, feed, progress = self.tally, self.feed, self.progress
+        tally.key_seconds += feed.key_seconds
+        feed.key_seconds = 0.0
         try:
             batch = self._porter.take(delivery)
         except Unreadable as error:
@@ -219,6 +224,8 @@ class Reader:
         except Unconvertible as error:
             raise self._unusable(delivery, str(error), error.__cause__) from error.__cause__
         self._porter.look_ahead(feed)
+        tally.unpack_seconds += self._porter.unpack_seconds
+        self._porter.unpack_seconds = 0.0
         tally.count_batch(self.options.workers - 1 if feed.info and feed.info.streams == 1 else 0)
         tally.samples += delivery.count
         tally.bytes += delivery.size

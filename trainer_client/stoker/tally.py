@@ -12,9 +12,11 @@ from stoker.receiver.messages import Gauge, waited_seconds
 
 _STARVED_SECONDS = 1.0
 _CURES = {
-    "workers": "the workers. Add executors or pods, or run `stoker profile` to see where samples' time goes",
+    "workers": "the workers. Add some if all are busy; `stoker profile` says where samples' time goes",
     "network": "the network. Send fewer bytes, such as uint8 that you normalise on the GPU",
     "device": "copies to the device. Send fewer bytes, such as uint8 that you normalise on the GPU",
+    "keys": "its sampler or its Map's keys, which run in the trainer. Move that work into the source",
+    "unpacking": "Python objects to be unpickled, which happens in the trainer. Return arrays instead",
 }
 
 
@@ -30,9 +32,13 @@ class Tally:
     replaced: int = 0
     repeated: int = 0
     first_batch_seconds: float | None = None
+    key_seconds: float = 0.0
+    unpack_seconds: float = 0.0
     _earlier: Counter[int] = field(default_factory=Counter)  # the gauges of feeds that refresh() has replaced
     _bottleneck: Bottleneck = field(default_factory=Bottleneck)
     _last_batch_at: float = 0.0
+    _idle: float = 0.0  # seconds between epochs, for which the clock of readings stands still
+    _batches_before_epoch: int = 0
     _reading_due: float = 0.0
     _wait_before_first: float = 0.0
     _advised: bool = False
@@ -41,6 +47,13 @@ class Tally:
         self._earlier.update({gauge: self.leases.gauges[gauge] for gauge in Gauge})
         self.leases = leases
 
+    def go_on_from(self, earlier: "Tally") -> None:
+        """For a loader that has given no batch yet, and stands in for an earlier one."""
+        self._earlier.update({gauge: earlier.total(gauge) for gauge in Gauge})
+        for count in "batches", "samples", "bytes", "key_seconds", "unpack_seconds":
+            setattr(self, count, getattr(earlier, count))
+        self._bottleneck.told, self._advised = earlier._bottleneck.told, earlier._advised
+
     def total(self, gauge: Gauge) -> int:
         return self._earlier[gauge] + self.leases.gauges[gauge]
 
@@ -48,16 +61,25 @@ class Tally:
         """As of the last batch, unless the trainer is waiting: an idle loader keeps its verdict."""
         gauges = self.leases.gauges
         return Reading(
-            time.monotonic() if gauges[Gauge.WAITING_SINCE] else self._last_batch_at,
+            (time.monotonic() if gauges[Gauge.WAITING_SINCE] else self._last_batch_at) - self._idle,
             self._earlier[Gauge.WAITED] / 1e9 + waited_seconds(gauges),
             self.total(Gauge.WAITED_FOR_NETWORK) / 1e9,
             self.total(Gauge.WAITED_FOR_DEVICE) / 1e9,
             self.batches,
             self.total(Gauge.LATE_COPIES),
+            self.key_seconds,
+            self.unpack_seconds,
         )
 
     def verdict(self) -> Verdict:
         return self._bottleneck.verdict(self.reading())
+
+    def begin_epoch(self) -> None:
+        """A validation loader lies idle for most of a run. An epoch of one batch has no other time to go by."""
+        if self.batches - self._batches_before_epoch > 1:
+            now = time.monotonic()
+            self._idle, self._last_batch_at = self._idle + now - self._last_batch_at, now
+        self._batches_before_epoch = self.batches
 
     def count_batch(self, idle_workers: int) -> None:
         """`idle_workers` are the executors that a source of one stream cannot use."""
@@ -77,7 +99,7 @@ class Tally:
 
     def _advise_on_one_stream(self, reading: Reading, workers: int) -> None:
         waited = reading.waited - self._wait_before_first
-        share = waited / (reading.time - self.born - (self.first_batch_seconds or 0))
+        share = waited / (reading.time + self._idle - self.born - (self.first_batch_seconds or 0))
         if waited >= _STARVED_SECONDS and share > 0.5:
             self._advised = True
             log(

@@ -1,11 +1,13 @@
 """Batches that stay in their slots."""
 
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from stoker.leases import Leases
 from stoker.receiver.messages import Delivery
 from stoker.unwrapping import hold, unwrap
+from stoker_protocol.arrays import Array
 
 if TYPE_CHECKING:
     from stoker.feed import Feed
@@ -22,9 +24,10 @@ class Porter:
     def __init__(self, leases: Leases, convert: Callable[[Any], Any] | None = None) -> None:
         self._leases = leases
         self._convert = convert
+        self.unpack_seconds = 0.0  # since its reader last counted
 
     def take(self, delivery: Delivery) -> Any:
-        batch = unwrap(delivery, hold(delivery, self._leases))
+        batch = self._unwrap(delivery, hold(delivery, self._leases))
         return self._convert(batch) if self._convert else batch
 
     def look_ahead(self, feed: "Feed") -> None:
@@ -32,6 +35,12 @@ class Porter:
 
     def close(self) -> None:
         """Call it before the ring is closed."""
+
+    def _unwrap(self, delivery: Delivery, memories: list[Array]) -> Any:
+        started = time.perf_counter()
+        batch = unwrap(delivery, memories)
+        self.unpack_seconds += time.perf_counter() - started
+        return batch
 
 
 class Output:

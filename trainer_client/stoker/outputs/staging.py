@@ -16,7 +16,7 @@ from stoker.leases import Leases
 from stoker.outputs.host import Porter
 from stoker.outputs.pinning import Pins, Registrar
 from stoker.receiver.messages import Delivery, Gauge, waiting
-from stoker.unwrapping import hold, unwrap
+from stoker.unwrapping import hold
 from stoker_protocol.arrays import Array
 from stoker_protocol.messages import Form
 
@@ -101,7 +101,7 @@ class StagingPorter(Porter):
             with waiting(self._leases.gauges, Gauge.WAITED_FOR_DEVICE):
                 self._running[0].wait()
             self._running.popleft()
-        batch = unwrap(delivery, staged.memories)
+        batch = self._unwrap(delivery, staged.memories)
         # If this raises halfway, the copies that it has begun read memory that is reused. Nobody sees them.
         copy = device.start(batch, delivery.count, pins.twins(delivery.slots(), staged.memories))
         self._running.append(copy[1])

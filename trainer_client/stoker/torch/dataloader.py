@@ -73,6 +73,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         self._restored: dict[str, Any] | None = None  # the state's generators, until a batch has been taken
         self._skip = 0  # batches, at the start of the next epoch
         self._seed_and_age: Callable[[], tuple[int, int]] | None = None  # in place of torch's draw
+        self._on_load: Callable[[int], None] | None = None  # tells a framework the epoch that comes next
         self._iterator: Crew | None = None  # Lightning sets this to None to stop persistent workers
         self._latest: Reader | None = None
         self._held: Cluster | runtime.Hold | None = None  # so that no later epoch waits for a receiver
@@ -94,10 +95,13 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next `iter()` go on from there. Raises StateError for another DataLoader's state."""
         self._place, self._restored = state.load(state_dict, self._origin(), rank_and_world()[0])
+        if self._on_load:
+            self._on_load(self._next_epoch())
 
     def stats(self) -> dict[str, Any]:
-        """Those of `stoker.Loader`, since the workers were started. Empty before the first `iter()`."""
-        return self._latest.stats() | {"epoch": self._place.epoch} if self._latest else {}
+        """Those of `stoker.Loader`. Before the first `iter()` there are only `name` and `epoch`."""
+        own = {"name": type(datapipes.unwrapped(self.dataset)).__name__, "epoch": self._place.epoch}
+        return (self._latest.stats() if self._latest else {}) | own
 
     def close(self) -> None:
         """Stops the workers now rather than when it is collected. The next `iter()` starts new ones."""
@@ -114,7 +118,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        running = "_iterator", "_latest", "_held", "_group", "_seed_and_age", "_loaders"
+        running = "_iterator", "_latest", "_held", "_group", "_seed_and_age", "_on_load", "_loaders"
         return vars(self) | dict.fromkeys(running)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:

@@ -69,7 +69,10 @@ class Epoch:
         self._crew.age = place.age
         owner._iterator = self._crew if owner.persistent_workers else None
         owner._loaders.add(self._crew.loader)
-        owner._latest = self._crew.loader._reader
+        reader, earlier = self._crew.loader._reader, owner._latest
+        if earlier and earlier is not reader:
+            reader.tally.go_on_from(earlier.tally)
+        owner._latest = reader
         if owner.num_workers:
             self._start()
 

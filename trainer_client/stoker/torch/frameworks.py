@@ -6,7 +6,6 @@ left to it, and the stock one is then exchanged.
 
 import inspect
 import weakref
-from collections.abc import Mapping
 from typing import Any
 
 from torch.utils import data
@@ -75,12 +74,8 @@ class TrainerMixin:
 
 def _for_fabric(wrapper: Any) -> Any:
     loader, counter = wrapper._dataloader, _weak(wrapper)
-
-    def load_state_dict(saved: Mapping[str, Any]) -> None:
-        loader.load_state_dict(saved)
-        counter._num_iter_calls = loader._next_epoch()  # which Fabric gives to set_epoch
-
-    wrapper.state_dict, wrapper.load_state_dict = loader.state_dict, load_state_dict
+    loader._on_load = lambda epoch: setattr(counter, "_num_iter_calls", epoch)  # which it gives to set_epoch
+    wrapper.state_dict, wrapper.load_state_dict = loader.state_dict, loader.load_state_dict
     wrapper.stats, wrapper.close = loader.stats, loader.close
     return wrapper
 
@@ -102,12 +97,11 @@ def _exchange(prepared: Any, cluster: Cluster | str | None, device: Any) -> Any:
         ahead = 0 if wrapper.end_of_dataloader else _batches_a_step(wrapper) - 1
         wrapper.dl_state_dict = state.moved_back(wrapper.dl_state_dict, ahead)
 
-    def load_state_dict(saved: Mapping[str, Any]) -> None:
-        loader.load_state_dict(saved)
-        wrapper.dl_state_dict, wrapper.iteration = loader.state_dict(), loader._next_epoch()
+    def on_load(epoch: int) -> None:
+        wrapper.dl_state_dict, wrapper.iteration = wrapper.base_dataloader.state_dict(), epoch
 
-    prepared.adjust_state_dict_for_prefetch = adjust_state_dict_for_prefetch
-    prepared.load_state_dict, prepared.dl_state_dict = load_state_dict, loader.state_dict()
+    prepared.adjust_state_dict_for_prefetch, loader._on_load = adjust_state_dict_for_prefetch, on_load
+    prepared.dl_state_dict = loader.state_dict()
     prepared._is_accelerate_prepared = True
     return prepared
 
