@@ -11,6 +11,7 @@ from benchmarks.rows import (
     limits,
     link,
     memory,
+    metrics,
     ready,
     scale,
     skew,
@@ -24,7 +25,7 @@ from benchmarks.rows import (
 )
 
 EMBEDDED = ready, tiny, jpeg, skew, spread, frame, startup, cpu, idle, memory, limits
-CLUSTER = warm, cold, wire, link, scale, failure
+CLUSTER = warm, cold, wire, link, scale, failure, metrics
 GPU = transfer, ahead, training
 
 ROWS = {module.__name__.rpartition(".")[2]: module for module in (*EMBEDDED, *CLUSTER, *GPU)}

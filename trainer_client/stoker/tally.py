@@ -75,7 +75,7 @@ class Tally:
         return self._bottleneck.verdict(self.reading())
 
     def begin_epoch(self) -> None:
-        """A validation loader lies idle for most of a run. An epoch of one batch has no other time to go by."""
+        """A validation loader idles for most of a run. An epoch of one batch has no other time to go by."""
         if self.batches - self._batches_before_epoch > 1:
             now = time.monotonic()
             self._idle, self._last_batch_at = self._idle + now - self._last_batch_at, now
