@@ -28,5 +28,5 @@ def registrar_if_usable(index: int) -> CupyRegistrar | None:
     try:
         cupy = importlib.import_module("cupy")
         return CupyRegistrar(cupy, index) if cupy.cuda.runtime.getDeviceCount() > index else None
-    except (ImportError, RuntimeError):
+    except (ImportError, AttributeError, RuntimeError):
         return None

@@ -59,10 +59,12 @@ class Pins:
             # The driver would go on reading the pages that the slot had before.
             self._pins.pop(shed.pop(), None)
 
+        starts = [ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) for memory in memories]
+
         def twin(array: Array) -> Array | None:
             address = array.ctypes.data
-            for slot, memory in zip(slots, memories, strict=True):
-                offset = address - memory.ctypes.data
+            for slot, memory, start in zip(slots, memories, starts, strict=True):
+                offset = address - start
                 if 0 <= offset < slot.size > INLINE_BYTES and (pin := self._pin(slot)):
                     base: Any = (ctypes.c_char * slot.size).from_address(pin.address)
                     base.keeps = pin, memory

@@ -15,7 +15,7 @@ from stoker.outputs.pinning import PORTABLE, Registrar
 from stoker.outputs.staging import Running, StagingPorter, Twin
 from stoker_protocol.adapting import Verbatim
 from stoker_protocol.arguments import show
-from stoker_protocol.arrays import as_array, as_tensor, is_tensor
+from stoker_protocol.arrays import Array, as_array, as_tensor, is_tensor
 from stoker_protocol.errors import DeviceError
 
 
@@ -106,15 +106,21 @@ class _Gpu:
     def start(self, batch: Any, rows: int, twin: Twin) -> tuple[Callable[[], Any], Running]:
         sources, tensors, unusual = [], [], []
 
-        def copy(leaf: Any) -> Any:
-            array = as_array(leaf) if is_tensor(leaf) and not leaf.requires_grad else None
-            if array is None:
-                unusual.append(_can_move(leaf))
-                return leaf
+        def copy_array(array: Array) -> Any:
             pinned = twin(array)
-            sources.append(leaf.pin_memory() if pinned is None else as_tensor(pinned))
+            sources.append(as_tensor(array).pin_memory() if pinned is None else as_tensor(pinned))
             tensors.append(sources[-1].to(self._device, non_blocking=True))
             return tensors[-1]
+
+        def copy_tensor(leaf: Any) -> Any:
+            array = as_array(leaf) if is_tensor(leaf) and not leaf.requires_grad else None
+            if array is not None:
+                return copy_array(array)
+            unusual.append(_can_move(leaf))
+            return leaf
+
+        def copy(leaf: Any) -> Any:
+            return copy_array(dense(leaf)) if is_numeric(leaf) else map_leaves(_tensor(leaf), copy_tensor)
 
         def hand_over() -> Any:
             stream = torch.cuda.current_stream(self._device)
@@ -125,7 +131,7 @@ class _Gpu:
             return _moved(batch, self._device) if any(unusual) else batch
 
         with torch.cuda.stream(self._stream):
-            batch = map_leaves(_on_host(batch), copy)
+            batch = map_leaves(batch, copy)
             event = self._stream.record_event()
         return hand_over, _Copies(event, sources)
 
