@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 STOKER, DATALOADER, CEILING = "Stoker", "DataLoader", "ceiling"
+DROP_IN = "drop-in"
 WORKERS = 2
 
 Opener = Callable[..., AbstractContextManager[Iterable[Any]]]
@@ -43,8 +44,15 @@ def open_dataloader(
     return contextlib.nullcontext(DataLoader(source, batch_size, shuffle, num_workers=workers, **options))
 
 
+def open_drop_in(source: Any, batch_size: int) -> AbstractContextManager[Iterable[Any]]:
+    from stoker.torch import DataLoader
+
+    return DataLoader(source, batch_size, num_workers=WORKERS)
+
+
 LOADERS: dict[str, tuple[str, Opener]] = {
     STOKER: ("stoker", open_stoker),
+    DROP_IN: ("stoker.torch", open_drop_in),
     DATALOADER: ("torch.utils.data", open_dataloader),
 }
 

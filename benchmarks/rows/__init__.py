@@ -4,6 +4,7 @@ from benchmarks.rows import (
     ahead,
     cold,
     cpu,
+    dropin,
     failure,
     frame,
     idle,
@@ -24,7 +25,7 @@ from benchmarks.rows import (
     wire,
 )
 
-EMBEDDED = ready, tiny, jpeg, skew, spread, frame, startup, cpu, idle, memory, limits
+EMBEDDED = ready, tiny, jpeg, skew, spread, frame, startup, cpu, idle, memory, limits, dropin
 CLUSTER = warm, cold, wire, link, scale, failure, metrics
 GPU = transfer, ahead, training
 
