@@ -4,6 +4,8 @@ import ctypes
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -220,3 +222,39 @@ class CrashesWhenPickled(Healthy):
 
     def __getitem__(self, index):
         return one_slow(index)
+
+
+class Annotation:
+    def __init__(self):
+        self.boxes = [1, 2]
+
+    def __setstate__(self, state):
+        burn(0.002)
+        vars(self).update(state)
+
+
+def annotated(index):
+    return np.zeros(3), Annotation()
+
+
+def computes_in_a_child(index):
+    code = "import time\nwhile time.process_time() < 0.05: pass"
+    return subprocess.run([sys.executable, "-SIc", code]).returncode
+
+
+def nested():
+    with stoker.Loader(range(100, 108), 4, workers=1) as loader:
+        yield from loader
+
+
+def endless_index():
+    while True:
+        burn(0.01)
+
+
+def summed(samples):
+    return sum(label for _, label in samples)
+
+
+def a_loader():
+    return stoker.Loader(Healthy(), workers=0)

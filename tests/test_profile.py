@@ -132,6 +132,36 @@ def test_one_slow_stream_names_map():
     assert finding.cause == "too_few_streams" and "stoker.Map" in finding.fix
 
 
+def test_unpickling_objects_adds_to_the_step():
+    report = profile(Calling(planted.annotated, 24), step_time=0.2)
+    assert only_finding(report).cause == "python_objects"
+    assert report.advice.trainer_seconds == pytest.approx(8 * 0.002, rel=0.4)
+    assert "Return arrays" in str(report) and "keeps up" not in str(report)
+
+
+def test_a_subprocess_counts_as_cpu():
+    assert profile(Calling(planted.computes_in_a_child, 2)).samples.cpu_seconds > 0.04
+
+
+def test_a_source_may_open_a_loader_of_its_own():
+    report = profile(planted.nested, None)
+    assert (report.error, report.samples.count) == (None, 2), report
+
+
+def test_a_loader_stands_for_what_it_loads():
+    with stoker.Loader(planted.Healthy(), 5, collate=planted.summed, workers=0) as loader:
+        report = profile(loader)
+        assert (report.source.name, report.run.batch_size, report.samples.count) == ("Healthy", 5, 40), report
+        assert report.samples.collate_seconds > 0 and next(iter(loader)) == 5
+    assert "Name its dataset" in profile(planted.a_loader).error.message
+
+
+def test_a_long_set_up_is_cut_short_with_its_functions_so_far():
+    report = profile(stoker.Factory(planted.endless_index), timeout=1)
+    assert report.error.cut_short and report.verdict.startswith("Cut short: set-up"), report
+    assert "--timeout 1800" in report.verdict and report.startup.functions[0].function == "burn"
+
+
 def test_a_slow_collate():
     assert only_finding(profile(planted.Healthy(16), collate=planted.slow_collate)).cause == "slow_collate"
 

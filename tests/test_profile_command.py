@@ -11,10 +11,11 @@ import processes
 import profile_sources as planted
 import pytest
 from cluster.networks import Proxy
-from coordination import PATIENCE
+from coordination import PATIENCE, wait_until
 from workers import TOKEN, environment, long_lived
 
 import stoker
+from stoker_protocol import machine
 
 SOURCE = """
 class Data:
@@ -156,6 +157,34 @@ def test_a_cluster_is_measured_on_its_workers(command, worker, tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     machines = {each["pid"]: each["args"]["name"] for each in events if each["name"] == "process_name"}
     assert {machines[each["pid"]] for each in events if each.get("cat") == "task"} == {worker.address}
+
+
+def test_sigterm_leaves_the_report_so_far_and_no_job(command, worker, closing, journal, tmp_path):
+    code = f"""
+        import os, stoker, time
+        def data():
+            if "WORKER_LABEL" in os.environ:
+                open({str(tmp_path / "stuck.events")!r}, "a").write("1\\n")
+            time.sleep(1000)
+    """
+    cluster = closing(stoker.connect(worker.address, token=TOKEN))
+    cores = min(8, machine.usable_cores())
+    process = command(
+        {"data.py": code}, "data:data", "--json", "--cluster", worker.address, "--workers", cores
+    )
+    journal.wait("stuck")
+    names = {job.name for job in cluster.workers()[0].jobs}
+    assert names == {"profile of data:data", "profiler's logbook"}
+    os.killpg(process.pid, signal.SIGTERM)
+    status, report = outcome(process)
+    assert (status, report["interrupted"]) == (-signal.SIGTERM, True)
+    wait_until(lambda: not cluster.workers()[0].jobs, "the profile's jobs to go")
+    assert not [each for each in report["startup"]["imports"] if each["module"].startswith("stoker")]
+    # The worker shares this machine's cores.
+    assert (report["run"]["executors"], report["run"]["cores"]) == (
+        cores + 2,
+        min(cores + 2, machine.usable_cores()),
+    )
 
 
 def test_a_slow_link_is_measured_and_named_and_no_job_stays(worker, closing):

@@ -6,6 +6,8 @@ import re
 import pytest
 from scraping import POOL, run
 
+from stoker.profiling.logbooks import LOADER_NAME
+
 
 def series(name, values, instance="a", job=POOL, **labels):
     text = ", ".join(
@@ -40,6 +42,10 @@ def starts(values, state="cold", instances="a"):
     return [series("starts_total", values, each, state=state) for each in instances]
 
 
+def profiled(values, instance="a"):
+    return [series("busy_seconds_total", values, instance, loader=LOADER_NAME)]
+
+
 def restarts(values, reason):
     return [series("executor_restarts_total", values, reason=reason)]
 
@@ -61,6 +67,7 @@ FIRING = {
     "jobs in use": (MEMORY, memory(active=95), ["resources.limits.memory"]),
     "a job was ended": (MEMORY, memory(active=10, ended="0x45 1x14"), ["on a "]),
     "never warm": (COLD, starts("0+0.1x60"), ["6 jobs", "`key`"]),
+    "another is profiled": (COLD, starts("0+0.1x60") + profiled("1x60", "b"), ["6 jobs"]),
 }
 QUIET = {
     "5% on each of eight workers": (STARVED, trainer("0+0.375x60", instances="abcdefgh")),
@@ -73,6 +80,7 @@ QUIET = {
     "replaced for memory": (CRASHING, restarts("0+5x60", "memory")),
     "idle jobs fill it": (MEMORY, memory(active=50, idle=49)),
     "one job on many workers": (COLD, starts("0x30 1x29", instances="abcdefgh")),
+    "three profiles": (COLD, starts("0x5 2 4 6x52") + profiled("_x6 1x16 stale")),
     "warm starts": (COLD, starts("0+9x60", "warm")),
 }
 

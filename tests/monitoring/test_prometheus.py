@@ -10,6 +10,8 @@ from coordination import wait_until
 from scraping import POOL, Prometheus, Trainer
 from sources import Noting
 
+import stoker
+
 WINDOW = "2s"  # in place of the minutes over which the chart takes its rates
 
 
@@ -76,6 +78,7 @@ def test_prometheus_answers_the_dashboard_and_the_autoscaler(
     assert seconds < time.monotonic() - opened
 
     prometheus.wait(f"{replicas} == 0")
+    assert stoker.profile(range(3), cluster=connect(workers[0])).error is None  # which one rule looks for
     (group,) = prometheus.api("rules")["groups"]
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
     for rule in group["rules"]:

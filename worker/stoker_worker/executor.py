@@ -16,9 +16,6 @@ from stoker_worker.streams import UsedUp
 _WEIGH_SECONDS = 0.25
 _WEIGH_SHARE = 0.005  # of the executor's time: weighing walks its page tables
 
-# The set-up of a profiled job puts its own in this place.
-make_runner: Callable[[setup.Prepared, memoryview], Runner] = Runner
-
 
 def run(channel_fd: int, note_fd: int, prepare: Callable[[], setup.Prepared]) -> None:
     server: Channel[ToExecutor] = Channel(channel_fd, ToExecutor)
@@ -34,7 +31,7 @@ def run(channel_fd: int, note_fd: int, prepare: Callable[[], setup.Prepared]) ->
     except BaseException as error:
         server.send(Broken(fault_of(error, stage)))
         return
-    runner = make_runner(prepared, words)
+    runner: Runner = prepared.make_runner(words) if prepared.make_runner else Runner(prepared, words)
     rings: dict[int, RingView] = {}
     server.send(Ready(prepared.info, user_code.libraries(), variables, user_code.stamps()))
     scale = _Scale()

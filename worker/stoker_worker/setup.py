@@ -7,7 +7,7 @@ import importlib
 import inspect
 import types
 from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stoker_protocol import sources
@@ -22,10 +22,19 @@ class Prepared:
     job: Job
     source: Any  # built and restored; never a Factory
     info: SourceInfo
+    make_runner: Callable[[memoryview], Any] | None = None  # from an executor's note, in place of Runner
 
     def roots(self) -> dict[str, Any]:
         """Where to look for what the job holds."""
         return {"source": sources.callback_of(self.source), "collate": self.job.collate}
+
+
+@dataclass
+class WithRunner:
+    """What a Factory returns if its job brings a runner of its own, as a profiled one does."""
+
+    source: Any
+    make_runner: Callable[[memoryview], Any]
 
 
 def has_set_up(source: Any) -> bool:
@@ -44,15 +53,21 @@ def prepare(job: Job, *, unpickled: bool) -> Prepared:
             # "module:name" may name a Factory, or a source that the import has built.
             named = not callable(target) and not source.args and not source.kwargs
             source = target if named else target(*source.args, **source.kwargs)
-        if not isinstance(source, Map):
-            return Prepared(job, source, sources.describe(source))
-        # The trainer does not have these keys, so executors look them up by position, or one iterates them.
-        keys, name = source.keys, sources.name_of(source)
-        if not isinstance(keys, Sized):
-            stream = functools.partial(_mapped, keys, source.fn)
-            return Prepared(job, Streams(stream, 1), SourceInfo(Kind.STREAMS, name, streams=1))
-        listed = keys if isinstance(keys, list | tuple | range) else list(keys)
-        return Prepared(job, Map(listed, source.fn), SourceInfo(Kind.INDEXED, name, len(keys)))
+        if isinstance(source, WithRunner):
+            return replace(_of_built(job, source.source), make_runner=source.make_runner)
+        return _of_built(job, source)
+
+
+def _of_built(job: Job, source: Any) -> Prepared:
+    if not isinstance(source, Map):
+        return Prepared(job, source, sources.describe(source))
+    # The trainer does not have these keys, so executors look them up by position, or one iterates them.
+    keys, name = source.keys, sources.name_of(source)
+    if not isinstance(keys, Sized):
+        stream = functools.partial(_mapped, keys, source.fn)
+        return Prepared(job, Streams(stream, 1), SourceInfo(Kind.STREAMS, name, streams=1))
+    listed = keys if isinstance(keys, list | tuple | range) else list(keys)
+    return Prepared(job, Map(listed, source.fn), SourceInfo(Kind.INDEXED, name, len(keys)))
 
 
 def initialise_executor(job: Job) -> None:

@@ -86,8 +86,13 @@ groups:
             resources.limits.memory, load less in set-up, or give that job a pool of its own.
 
       - alert: StokerRepeatedColdStarts
-        # Of one worker, since a new job is cold once on each.
-        expr: max by (job) (increase(stoker_worker_starts_total{job="POOL", state="cold"}[1h])) >= 5
+        # Of one worker, since a new job is cold once on each. A profile is two cold starts by design.
+        expr: >-
+          max by (job) (
+            increase(stoker_worker_starts_total{job="POOL", state="cold"}[1h])
+            unless on (job, instance)
+            max_over_time(stoker_worker_busy_seconds_total{job="POOL", loader="stoker profile"}[1h])
+          ) >= 5
         labels:
           severity: info
           namespace: "NAMESPACE"

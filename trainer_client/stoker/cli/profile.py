@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from stoker import profiling
+    from stoker.profiling import termination
     from stoker.profiling.request import Request
 
     names = (
@@ -50,12 +51,13 @@ def run(args: argparse.Namespace) -> int:
     os.dup2(2, 1)
     if sys.stderr.isatty():
         print("Profiling. Ctrl-C gives the report so far.", file=sys.stderr)
-    report = profiling.run(request)
-    with (
-        contextlib.suppress(BrokenPipeError),
-        open(stdout, "w", encoding=sys.stdout.encoding, errors="backslashreplace") as output,
-    ):
-        print(report.to_json() if args.json else report, file=output)
+    with termination.deferred():
+        report = profiling.run(request)
+        with (
+            contextlib.suppress(BrokenPipeError),
+            open(stdout, "w", encoding=sys.stdout.encoding, errors="backslashreplace") as output,
+        ):
+            print(report.to_json() if args.json else report, file=output)
     return 130 if report.interrupted else 1 if report.error else 0
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from stoker.cluster import Cluster
+from stoker.profiling import termination
 from stoker.profiling import trace as tracing
 from stoker.profiling.report import Report, report_of
 from stoker.profiling.request import Request
@@ -35,11 +36,12 @@ def profile(
     `error` or `interrupted` set. docs/profiler.md has the details.
 
     Args:
-        source: Any source, a class or function that builds one, or "module:name" of either.
+        source: Any source, a class or function that builds one, or "module:name" of either. A Loader or
+            a DataLoader stands for what it loads, and brings its own `batch_size` and `collate`.
         batch_size: Samples a batch.
         samples: Stop after this many samples, or after one pass.
         seconds: Stop after this much sampling.
-        timeout: Seconds that set-up, or one sample, may take before it counts as hung.
+        timeout: Seconds that set-up, or one sample, may take before the profile is cut short.
         step_time: Seconds that the trainer takes for a batch, for advice on what keeps up with that.
         trace: A file for a timeline that Perfetto opens.
         cluster, workers, collate, worker_init, env: As for a Loader.
@@ -48,7 +50,7 @@ def profile(
 
 
 def run(request: Request) -> Report:
-    with contextlib.ExitStack() as closing:
+    with termination.deferred(), contextlib.ExitStack() as closing:
         file = None if request.trace is None else closing.enter_context(open(request.trace, "w"))
         session = Session(request)
         session.run()

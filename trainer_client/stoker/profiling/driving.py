@@ -32,19 +32,30 @@ class Progress:
     waits: list[tuple[float, float]] = field(default_factory=list)  # for each batch, from and to
 
 
-def await_set_up(loader: Loader, timeout: float, look: Callable[[], Log]) -> None:
+def await_set_up(loader: Loader, request: Request, look: Callable[[], Log]) -> None:
     """Set-up, the profiler's own pickle of the source and `worker_init` get `timeout` seconds each."""
-    deadline = time.monotonic() + 3 * timeout + _START_SECONDS
+    deadline = time.monotonic() + 4 * request.timeout + request.seconds + _START_SECONDS
     while True:
         with contextlib.suppress(TimeoutError):
             loader._reader.feed.wait_for_set_up(time.monotonic() + _LOOK_SECONDS)
             return
         log, now = look(), time.monotonic()
-        for span in log.running():
-            if span.work is not Work.PICKLE and now - log.roots[span.process][0].start > timeout:
-                raise Hung(span)
+        if span := overdue(log, now, request.seconds, request.timeout):
+            raise Hung(span)
         if now > deadline:
             raise Hung(None)
+
+
+def overdue(log: Log, now: float, seconds: float, timeout: float) -> Span | None:
+    """Drawing a Map's keys is no part of set-up: it takes `seconds`, and the last key gets `timeout`."""
+    for span in log.running():
+        roots = log.roots[span.process]
+        deadline = roots[0].start + timeout
+        for keys in (child for root in roots for child in root.children if child.work is Work.KEYS):
+            deadline = deadline + keys.end - keys.start if keys.finished else keys.start + seconds + timeout
+        if span.work is not Work.PICKLE and now > deadline:
+            return span
+    return None
 
 
 def take_batches(loader: Loader, request: Request, progress: Progress, look: Callable[[], Log]) -> None:
@@ -83,9 +94,9 @@ def _is_over(log: Log, deadline: float, timeout: float, waiting_since: float) ->
         raise Hung(oldest)
     if now < deadline:
         return False
-    overdue = now - max(deadline, waiting_since) > timeout
+    late = now - max(deadline, waiting_since) > timeout
     if not any(span.finished for span in log.calls(Work.SAMPLE)):
-        if overdue:
+        if late:
             raise Hung(oldest)
         return False
     # An exception, or the third crash, is reported only at its batch's turn.

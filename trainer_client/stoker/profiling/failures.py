@@ -69,9 +69,17 @@ def _hang(span: Span | None, log: Log, stage: str, timeout: float) -> Error:
     else:
         lines = [f'  File "{frame.file}", line {frame.line} in {frame.function}' for frame in span.latest]
     stack = _MACHINERY.sub("", "".join(f"{line}\n" for line in lines)).rstrip()
+    # Whether a start will ever end cannot be told from outside, and many take minutes.
+    cut_short = stage == "setup" and all(each.work is not Work.KEYS for each in span.lineage())
+    if cut_short:
+        more = (
+            "The figures are those so far. To see it through and reach the samples, raise --timeout "
+            f"(timeout= in Python), as in --timeout {max(1800, 4 * timeout):.0f}"
+        )
     return Error(
         "import" if stage == "setup" and span.work in _FINDING else stage,
         f"{doing} has not ended after {timeout:g} s{where}. {more}",
         index,
         stack and f"Stack (most recent call last):\n{stack}",
+        cut_short,
     )

@@ -74,6 +74,7 @@ class Samples(Struct):
     waiting_seconds: float
     queued_seconds: float
     collate_seconds: float
+    copy_seconds: float
     mean_bytes: float
     max_bytes: int
     slowest: list[Slow]
@@ -87,6 +88,8 @@ class Run(Struct):
     bandwidth: float | None
     samples_per_second: float | None
     restarts: int
+    local_executors: int
+    cores: int
 
 
 class Advice(Struct):
@@ -98,6 +101,8 @@ class Advice(Struct):
     bandwidth_needed: float | None = None
     limit: str | None = None
     notes: list[str] = []
+    trainer_seconds: float = 0.0
+    delivered_seconds: float | None = None
 
 
 class Finding(Struct):
@@ -113,6 +118,7 @@ class Error(Struct):
     message: str
     index: Label | None = None
     traceback: str = ""
+    cut_short: bool = False
 
 
 class Figures(Struct):

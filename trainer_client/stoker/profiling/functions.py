@@ -26,6 +26,7 @@ def stacks_of(spans: Iterable[Span]) -> Stacks:
 
 def slowest(stacks: Stacks) -> list[Function]:
     """Those with the most time of their own, and then the user's that call them."""
+    stacks = _with_one_path_a_file(stacks)
     own: dict[tuple[str, str], float] = defaultdict(float)
     lines: dict[tuple[str, str], dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for stack, seconds in stacks:
@@ -47,7 +48,7 @@ def slowest(stacks: Stacks) -> list[Function]:
 def culprit(stacks: Stacks) -> str | None:
     """Words for the function of the user's in which most of the time goes, and its hottest line."""
     spent: dict[Frame, float] = defaultdict(float)
-    for stack, seconds in stacks:
+    for stack, seconds in _with_one_path_a_file(stacks):
         if stack:
             spent[next((frame for frame in reversed(stack) if is_users(frame.file)), stack[-1])] += seconds
     totals: dict[tuple[str, str], float] = defaultdict(float)
@@ -55,6 +56,26 @@ def culprit(stacks: Stacks) -> str | None:
         totals[frame[:2]] += seconds
     worst = max(spent, key=lambda frame: (totals[frame[:2]], spent[frame]), default=None)
     return worst and f"{worst.function} ({os.path.basename(worst.file)}:{worst.line})"
+
+
+def _with_one_path_a_file(stacks: Stacks) -> Stacks:
+    """Machines keep libraries in different places, and a shipped file's path is relative."""
+    files = sorted({frame.file for stack, _ in stacks for frame in stack})
+    shipped = sorted((file for file in files if not os.path.isabs(file)), key=len, reverse=True)
+    first: dict[str, str] = {}
+    paths = {}
+    for file in files:
+        if is_users(file):
+            tail = next((each for each in shipped if f"/{file}".endswith(f"/{each}")), file)
+        else:
+            tail = "library " + file.rpartition("-packages/")[2].rpartition(_STDLIB)[2]
+        paths[file] = first.setdefault(tail, file)
+    if len(first) == len(files):
+        return stacks
+    return [
+        (tuple(frame._replace(file=paths[frame.file]) for frame in stack), seconds)
+        for stack, seconds in stacks
+    ]
 
 
 def is_users(file: str) -> bool:

@@ -14,8 +14,10 @@ from stoker.loader import Loader
 from stoker.profiling.spans import Log
 from stoker_protocol.errors import ClusterError, SourceError, StokerError
 from stoker_protocol.sources import Factory
-from stoker_worker.profiling.logbook import BALLAST, Logbook
+from stoker_worker.profiling.logbook import BALLAST, CORES, Cores, Logbook, Opener
 
+# The chart's StokerRepeatedColdStarts knows a profiled worker by this.
+LOADER_NAME = "stoker profile"
 _BANDWIDTH_SECONDS = 0.5
 _IN_FLIGHT = 8  # batches from each worker: more would clog a slow link for what comes next
 
@@ -44,26 +46,28 @@ class RemoteBook:
     def __init__(self, run: str, target: Target, address: str) -> None:
         self.machine = address
         self._wanted = [0]  # the sampler, which is read only at iter()
+        self._offset = 0
         self._clock_offset = 0.0
         self._quickest = math.inf
         self.path = ""
         with Cluster(narrowed(target, [address])) as worker:
             self._loader = Loader(
-                source_of(run), None, sampler=self._wanted, cluster=worker, shard=(0, 1), name="profiler"
+                source_of(run), None, sampler=self._wanted, cluster=worker, shard=(0, 1), name=LOADER_NAME
             )
 
     def read(self, log: Log, patience: float) -> None:
         more = True
         while more:
             chunk, more = self._ask(patience)
-            self._wanted[0] += len(chunk)
+            self._offset += len(chunk)
             log.feed(self.machine, chunk, self._clock_offset)
 
-    def open(self, patience: float) -> None:
+    def open(self, patience: float) -> Cores:
         """Waits for the job, and compares clocks by the quickest of some round trips."""
         try:
             for _ in range(4):
                 self._ask(patience, syncing=True)
+            return Cores(*self._answer(CORES, patience))
         except SourceError as error:
             reason = str(error).partition("\n")[0]
             raise ClusterError(
@@ -74,22 +78,27 @@ class RemoteBook:
         self._loader.close()
 
     def _ask(self, patience: float, *, syncing: bool = False) -> tuple[bytes, bool]:
-        asked, answers = time.monotonic(), iter(self._loader)
+        asked = time.monotonic()
+        self.path, clock, chunk, more = self._answer(self._offset, patience)
+        trip = time.monotonic() - asked
+        if syncing and trip < self._quickest:
+            self._quickest, self._clock_offset = trip, asked + trip / 2 - clock
+        return chunk, more
+
+    def _answer(self, key: int, patience: float) -> Any:
+        self._wanted[0] = key
+        answers = iter(self._loader)
         try:
             self._loader.block_till_ready_async_prefetch(patience)
         except TimeoutError:
             raise ClusterError(
                 f"worker {self.machine} has not answered the profiler in {patience:g} s. Is it overloaded?"
             ) from None
-        self.path, clock, chunk, more = next(answers)
-        trip = time.monotonic() - asked
-        if syncing and trip < self._quickest:
-            self._quickest, self._clock_offset = trip, asked + trip / 2 - clock
-        return chunk, more
+        return next(answers)
 
 
 def source_of(run: str) -> Factory:
-    return Factory(Logbook, (run, True))
+    return Factory(Opener(), (run,))
 
 
 def narrowed(target: Target, addresses: list[str]) -> Target:
@@ -102,7 +111,9 @@ def narrowed(target: Target, addresses: list[str]) -> Target:
 def bandwidth(run: str, cluster: Cluster, workers: int, patience: float) -> float | None:
     """Bytes a second from all workers together. None if too little came in time to tell."""
     keys, prefetch = itertools.repeat(BALLAST), _IN_FLIGHT * workers
-    with Loader(source_of(run), sampler=keys, cluster=cluster, prefetch=prefetch, shard=(0, 1)) as loader:
+    with Loader(
+        source_of(run), sampler=keys, cluster=cluster, prefetch=prefetch, shard=(0, 1), name=LOADER_NAME
+    ) as loader:
         arrivals = _arrivals(loader, patience)
         # The first batches go without a layout, and wait for the others' connections.
         started, size, ended = next(itertools.islice(arrivals, 1, None), (0.0, 0))[0], 0, 0.0

@@ -5,16 +5,21 @@ from typing import Any
 
 import msgspec
 
-from stoker.profiling import advice, failures, functions, sample_findings, startup_findings, text
+from stoker.profiling import (
+    advice,
+    failures,
+    functions,
+    pace_findings,
+    sample_findings,
+    startup_findings,
+    text,
+)
 from stoker.profiling.figures import Figures, Finding, Run, Source
 from stoker.profiling.samples import Calls
 from stoker.profiling.session import Session
 from stoker.profiling.startup import Start
 from stoker.profiling.units import counted, duration
-from stoker_protocol import machine
 from stoker_worker.profiling.events import Described, Ragged
-
-_LASTING = ("too_few_workers", "too_few_streams", "slow_link", "slow_keys")
 
 
 class Report(Figures):
@@ -41,12 +46,15 @@ def report_of(session: Session) -> Report:
     if calls.steady:
         keys = start.keys
         cost = advice.cost_of(calls, source, run.batch_size, keys.seconds / max(1, keys.count) if keys else 0)
-        cores = run.executors - request.workers + min(request.workers, machine.usable_cores())
-        advised = advice.advise(cost, source, run, cores, request.step_time)
+        delivered = advice.delivered_pace(session.progress.waits) or advice.made_pace(
+            calls, cost, run.executors
+        )
+        advised = advice.advise(cost, source, run, request.step_time, delivered)
         advised.notes = advice.notes(cost, source, startup)
         found += sample_findings.findings(calls, cost, advised, source, run)
     # A step that is not kept up with costs for as long as the training lasts.
-    found.sort(key=lambda finding: (finding.cause not in _LASTING or not request.step_time, -finding.seconds))
+    lasting = pace_findings.CAUSES if request.step_time else ()
+    found.sort(key=lambda finding: (finding.cause not in lasting, -finding.seconds))
     error = failures.error_of(session, source)
     report = Report("", found, error, session.interrupted, source, startup, calls.figures(), run, advised)
     report.verdict = _verdict(report, calls)
@@ -69,6 +77,8 @@ def _run(session: Session) -> Run:
         bandwidth=session.bandwidth,
         samples_per_second=progress.samples / seconds if seconds else None,
         restarts=session.restarts,
+        local_executors=request.workers,
+        cores=sum(min(count, cores.usable) for cores, count in session.executors.items()),
     )
 
 
@@ -94,7 +104,7 @@ def _mishaps(session: Session) -> list[Finding]:
 
 def _verdict(report: Report, calls: Calls) -> str:
     if report.error:
-        return f"Failed: {report.error.message}"
+        return f"{'Cut short' if report.error.cut_short else 'Failed'}: {report.error.message}"
     if report.findings:
         return report.findings[0].summary
     samples = report.samples

@@ -1,15 +1,17 @@
 """Checks the arguments of a profile."""
 
+import functools
 import math
 import os
 from dataclasses import dataclass
 from typing import Any
 
 from stoker.cluster import Cluster, target_of
+from stoker.loader import Loader
 from stoker_protocol import arguments, machine, sources
 from stoker_protocol.arguments import show
 from stoker_protocol.limits import MAX_BATCH_SIZE, MAX_WORKERS
-from stoker_worker.profiling.survey import is_builder
+from stoker_worker.profiling.survey import is_builder, is_loader
 
 _MAX_SAMPLES = 1_000_000
 
@@ -32,6 +34,8 @@ class Request:
     env: Any
 
     def __post_init__(self) -> None:
+        if is_loader(self.source):
+            self._open_up(self.source)
         self._check_source()
         if self.batch_size is not None:
             self.batch_size = arguments.integer("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
@@ -55,6 +59,23 @@ class Request:
         """Those that only a "module:name" refers to."""
         given = (sources.callback_of(self.source), self.collate)
         return tuple(text.partition(":")[0] for text in given if isinstance(text, str) and ":" in text)
+
+    def _open_up(self, loader: Any) -> None:
+        """Takes what a Loader, or torch's DataLoader, loads, and how it makes batches of that."""
+        if isinstance(loader, Loader):
+            given: Any = loader._reader.options
+            self.source, self.collate, self.env = given.source, given.collate, self.env or given.env
+            self.worker_init = self.worker_init or given.worker_init
+        else:
+            given, self.source = loader, loader.dataset
+            stock = getattr(loader.collate_fn, "__module__", "") == "torch.utils.data._utils.collate"
+            self.collate = "stack" if stock else loader.collate_fn
+            if loader.worker_init_fn and not self.worker_init:
+                self.worker_init = functools.partial(loader.worker_init_fn, 0)
+        if given.batch_sampler is None:
+            self.batch_size = given.batch_size
+        else:
+            self.batch_size = getattr(given.batch_sampler, "batch_size", self.batch_size)
 
     def _check_source(self) -> None:
         if isinstance(self.source, str):

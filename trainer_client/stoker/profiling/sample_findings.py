@@ -3,14 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from stoker.profiling import functions, units
-from stoker.profiling.advice import SLOW_SECONDS, Cost
+from stoker.profiling import functions, pace_findings, units
+from stoker.profiling.advice import NOTICEABLE_SECONDS, SLOW_SECONDS, Cost
 from stoker.profiling.figures import Advice, Finding, Run, Source
 from stoker.profiling.samples import Calls
-from stoker.profiling.units import counted, duration, size
+from stoker.profiling.units import duration
 from stoker_protocol.arguments import show
-
-_NOTICEABLE_SECONDS = 0.001  # a sample
 
 
 def findings(calls: Calls, cost: Cost, advice: Advice, source: Source, run: Run) -> Iterator[Finding]:
@@ -19,11 +17,11 @@ def findings(calls: Calls, cost: Cost, advice: Advice, source: Source, run: Run)
     if advice.step_time is None:
         yield from _habits(calls, cost, advice, source, run, batches)
     elif advice.limit:
-        stalled = (advice.batch_seconds - advice.step_time) * batches
-        yield _shortfall(cost, advice, source, run, stalled)
+        found = list(pace_findings.shortfalls(cost, advice, source, run, batches))
+        yield from found
         for finding in _habits(calls, cost, advice, source, run, batches):
-            if finding.cause in ("waiting", "slow_collate"):
-                finding.seconds = min(finding.seconds, stalled)
+            if finding.cause in ("waiting", "slow_collate") and advice.limit not in ("keys", "objects"):
+                finding.seconds = min(finding.seconds, found[0].seconds)
                 yield finding
 
 
@@ -69,9 +67,9 @@ def _habits(
     seconds = sum(span.seconds for span in calls.usual) / count
     waiting = seconds - sum(span.cpu for span in calls.usual) / count
     alone = source.streams == 1 < run.executors
-    if alone and seconds >= _NOTICEABLE_SECONDS:
-        yield _streams(cost, source, seconds * calls.count * (1 - 1 / run.executors))
-    if waiting >= max(_NOTICEABLE_SECONDS, seconds / 2) and not alone:
+    if alone and seconds >= NOTICEABLE_SECONDS:
+        yield pace_findings.streams(cost, source, seconds * calls.count * (1 - 1 / run.executors))
+    if waiting >= max(NOTICEABLE_SECONDS, seconds / 2) and not alone and cost.straggler is None:
         where = functions.culprit(functions.stacks_of(calls.usual))
         each = min(16, math.floor(seconds / max(seconds - waiting, 1e-9) + 0.5))
         yield Finding(
@@ -80,10 +78,11 @@ def _habits(
             waiting * calls.count / run.executors,
             f"A sample takes {duration(seconds)}, and waits for {waiting / seconds:.0%} of that"
             + (f"; most time goes in {where}." if where else "."),
-            f"It waits for a disk, a network, a lock or a subprocess. Run about {each} executors to a core "
-            f"({'--executors' if run.workers else 'workers='}), or move the data closer.",
+            f"If the waits can overlap, as for a network, try up to {each} executors to a core "
+            f"({'--executors' if run.workers else 'workers='}). If a sample then takes longer, they queue "
+            "for one lock, disk or server: relieve that, or move the data closer.",
         )
-    if calls.collating >= max(_NOTICEABLE_SECONDS, seconds):
+    if calls.collating >= max(NOTICEABLE_SECONDS, seconds):
         where = functions.culprit(functions.stacks_of(calls.collates))
         yield Finding(
             "slow_collate",
@@ -93,61 +92,10 @@ def _habits(
             f"{duration(seconds * cost.rows)}" + (f"; most time goes in {where}." if where else "."),
             "One executor collates a whole batch. Move the work on single samples into the source.",
         )
-    if cost.keys >= max(_NOTICEABLE_SECONDS * cost.rows, advice.batch_seconds):
-        yield _keys(cost, cost.keys * batches)
+    if cost.straggler is not None and cost.stream / source.streams >= advice.batch_seconds:
+        yield pace_findings.streams(cost, source, (cost.stream - cost.seconds) / source.streams * batches)
+    if advice.trainer_seconds >= max(NOTICEABLE_SECONDS * cost.rows, advice.batch_seconds / 4):
+        yield from pace_findings.in_trainer(cost, None, batches)
     link = cost.size / run.bandwidth if run.bandwidth else 0.0
-    if link >= max(_NOTICEABLE_SECONDS * cost.rows, 2 * cost.seconds / run.executors):
-        yield _network(cost, run, cost.seconds / run.executors, "The executors", link * batches)
-
-
-def _shortfall(cost: Cost, advice: Advice, source: Source, run: Run, stalled: float) -> Finding:
-    step = advice.step_time
-    assert step and advice.executors_needed and advice.cores_needed
-    if advice.limit == "network":
-        return _network(cost, run, step, f"Steps of {duration(step)}", stalled)
-    if advice.limit == "keys":
-        return _keys(cost, stalled)
-    if advice.limit == "stream" or 0 < source.streams < advice.executors_needed:
-        finding = _streams(cost, source, stalled)
-        finding.fix += f" Steps of {duration(step)} need {counted(advice.executors_needed, 'executor')}."
-        return finding
-    where = "add workers, or raise their --executors" if run.workers else "raise workers, or add a cluster"
-    return Finding(
-        "too_few_workers",
-        None,
-        stalled,
-        f"With {counted(run.executors, 'executor')}, a batch comes every {duration(advice.batch_seconds)}, "
-        f"and a step takes {duration(step)}: the trainer would wait {1 - step / advice.batch_seconds:.0%} "
-        "of the time.",
-        f"It needs {counted(advice.executors_needed, 'executor')} on "
-        f"{counted(advice.cores_needed, 'core')}: {where}.",
-    )
-
-
-def _streams(cost: Cost, source: Source, seconds: float) -> Finding:
-    return Finding(
-        "too_few_streams",
-        None,
-        seconds,
-        f"A stream runs on one executor, and the source has {source.streams}: a batch takes "
-        f"{duration(cost.seconds / source.streams)}, however many executors there are.",
-        "Yield cheap keys and do the work in stoker.Map(keys, fn), or split it into more stoker.Streams.",
-    )
-
-
-def _keys(cost: Cost, seconds: float) -> Finding:
-    summary = f"Drawing the Map's keys takes {duration(cost.keys)} a batch, in the trainer."
-    return Finding(
-        "slow_keys", None, seconds, summary, "Move that work from the keys into the Map's function."
-    )
-
-
-def _network(cost: Cost, run: Run, pace: float, who: str, seconds: float) -> Finding:
-    return Finding(
-        "slow_link",
-        None,
-        seconds,
-        f"{who} need {size(cost.size / pace)}/s for batches of {size(cost.size)}, and the link gives "
-        f"{size(run.bandwidth or 0)}/s.",
-        "Send fewer bytes: return uint8 or float16 and convert on the device. Or use a faster link.",
-    )
+    if link >= max(NOTICEABLE_SECONDS * cost.rows, 2 * cost.seconds / run.executors):
+        yield pace_findings.network(cost, run, cost.seconds / run.executors, "The executors", link * batches)

@@ -7,7 +7,7 @@ import numpy as np
 from stoker.profiling import functions
 from stoker.profiling.figures import Samples, Slow
 from stoker.profiling.spans import Log, Process, Span
-from stoker_worker.profiling.events import Work
+from stoker_worker.profiling.events import Unpacked, Work
 
 _ROWS = 5
 # A call stands out if it is slower than the median by all of these.
@@ -48,6 +48,9 @@ class Calls:
             ]
             or [0.0]
         )
+        self.unpacking = statistics.median_low(
+            [note.seconds for note in log.notes(Unpacked)] or [0.0]
+        )  # a batch
 
     def excess(self, span: Span) -> float:
         return span.seconds - self.median * max(1, span.count)
@@ -71,6 +74,7 @@ class Calls:
             waiting_seconds=max(0.0, seconds - cpu) / count,
             queued_seconds=sum(span.queued for span in made) / count,
             collate_seconds=self.collating,
+            copy_seconds=self.overhead,
             mean_bytes=sum(span.size for span in made) / count,
             max_bytes=max(span.size // span.count for span in made),
             slowest=list(map(self.slow, sorted(made + stuck, key=lambda span: -span.seconds)[:_ROWS])),

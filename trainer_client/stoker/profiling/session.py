@@ -5,6 +5,7 @@ import os
 import secrets
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -22,7 +23,7 @@ from stoker_protocol import sources
 from stoker_protocol.errors import ClusterError, SourceError, StokerError
 from stoker_protocol.packing import pack, unpack
 from stoker_protocol.sources import Factory, Job, Map
-from stoker_worker.profiling import survey
+from stoker_worker.profiling import logbook, survey
 from stoker_worker.profiling.events import Described, Drawn, Pickling
 from stoker_worker.profiling.probe import Plan, Probe, import_all
 
@@ -52,6 +53,8 @@ class Session:
         self.workers: list[WorkerInfo] = []
         self.bandwidth: float | None = None
         self.restarts = 0
+        self.executors = Counter({logbook.cores(): request.workers})  # by the cores that they share
+        self._stopped: float | None = None
         self._run = secrets.token_hex(8)
         self._books: list[LocalBook | RemoteBook] = []
         self._cluster: Cluster | None = None
@@ -81,7 +84,7 @@ class Session:
             if not request.cluster and snapshot.fork_is_safe():
                 self._import_afresh()
         finally:
-            self._look().settle()
+            self._look().settle(self._stopped)
 
     def _open(self, book: Book) -> Book:
         self._books.append(self._closing.enter_context(contextlib.closing(book)))
@@ -148,12 +151,12 @@ class Session:
         self._cluster = self._closing.enter_context(Cluster(bare._replace(ship=ship)))
         self._closing.callback(logbooks.evict, plain, logbooks.source_of(self._run))
         books = [self._open(RemoteBook(self._run, bare, address)) for address in addresses]
-        for book in books:
-            book.open(max(self.request.timeout, 6 * _READ_SECONDS))
+        for book, worker in zip(books, self.workers, strict=True):
+            self.executors[book.open(max(self.request.timeout, 6 * _READ_SECONDS))] += worker.executors
         self.bandwidth = logbooks.bandwidth(self._run, plain, len(books), 2 * _READ_SECONDS)
 
     def _sample(self, source: Any) -> None:
-        request, probe = self.request, Probe(self._plan(self._books))
+        request, probe = self.request, Probe(self._plan(self._books), f"profile of {self.request.name}")
         factory = Factory(probe, (Job(source, request.collate, request.worker_init, request.env),))
         worker_init = probe.initialise_executor if request.worker_init else None
         job: dict[str, Any] = {"key": self._run, "worker_init": worker_init, "env": request.env}
@@ -161,15 +164,16 @@ class Session:
             self._closing.callback(logbooks.evict, self._cluster, factory, **job)
         job |= {"cluster": self._cluster, "workers": request.workers, "name": request.name, "shard": (0, 1)}
         loader = self._closing.enter_context(Loader(factory, request.batch_size, **job))
-        driving.await_set_up(loader, request.timeout, self._look)
+        driving.await_set_up(loader, request, self._look)
         if any(described.kind == "indexed" for described in self._look().notes(Described)):
             # Only set-up can tell whether it may be shuffled. The key has this loader share that set-up.
             loader = self._closing.enter_context(Loader(factory, request.batch_size, shuffle=True, **job))
-            driving.await_set_up(loader, request.timeout, self._look)
+            driving.await_set_up(loader, request, self._look)
         self.stage = "samples"
         try:
             driving.take_batches(loader, request, self.progress, self._look)
         finally:
+            self._stopped = time.monotonic()
             self.restarts = loader.stats()["restarts"]
             loader.close()
 
@@ -183,13 +187,14 @@ class Session:
             if module and module in sys.modules and module.partition(".")[0] not in _AT_HAND
         ]
         if modules:
-            self.log.settle()
+            self.log.settle(self._stopped)
+            self._stopped = None
             source = Factory(import_all, (self._plan([self._open(LocalBook(self._run, FRESH))]), modules))
             with (
                 Loader(source, workers=1, start="spawn", shard=(0, 1), env=self.request.env) as loader,
                 contextlib.suppress(StokerError, Hung),  # the source works without it
             ):
-                driving.await_set_up(loader, self.request.timeout, self._look)
+                driving.await_set_up(loader, self.request, self._look)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,8 @@ E = TypeVar("E")
 HERE = "this machine"
 FRESH = "a fresh interpreter"
 _PLACED = (Work.SAMPLE, Work.COLLATE, Work.OPEN)
+# A running process reports ten times a second. Up to this long, its silence may be a queue for a core.
+_SILENCE_SECONDS = 2.0
 _decode = msgspec.json.Decoder(Event).decode
 
 
@@ -51,6 +53,13 @@ class Span:
     @property
     def own_seconds(self) -> float:
         return max(0.0, self.seconds - sum(child.seconds for child in self.children))
+
+    def lineage(self) -> list["Span"]:
+        """From its root down to itself."""
+        found = [self]
+        while parent := found[-1].parent:
+            found.append(parent)
+        return found[::-1]
 
     def family(self) -> Iterator["Span"]:
         waiting = [self]
@@ -111,10 +120,11 @@ class Log:
         attempts = [self._attempts.get((span.work, span.position, span.stream)) for span in lost]
         return any(attempt and not attempt.finished for attempt in attempts)
 
-    def settle(self) -> None:
-        """Ends the spans that are open. Their processes are not heard any further."""
+    def settle(self, at: float | None = None) -> None:
+        """Ends the spans that are open, by default now. Their processes are not heard any further."""
+        at = time.monotonic() if at is None else at
         for process in list(self._open):
-            self._cut_off(process, time.monotonic() if self._is_alive(process) else 0.0)
+            self._cut_off(process, at if self._is_alive(process) else 0.0)
 
     def _is_alive(self, process: Process) -> bool:
         return process not in self._lost and process.machine not in self.unheard
@@ -123,10 +133,11 @@ class Log:
         self._settled.add(process)
         self._lost.discard(process)
         innermost = self._open.pop(process)
-        end = max(at, innermost.start, innermost.heard, *(child.end for child in innermost.children[-1:]))
-        span: Span | None = innermost
-        while span:
-            span.end, span.seconds, span = end, end - span.start, span.parent
+        heard = max(innermost.start, innermost.heard, *(child.end for child in innermost.children[-1:]))
+        end = max(at, heard)
+        counted = heard if innermost.work is Work.SAMPLE and end - heard < _SILENCE_SECONDS else end
+        for span in innermost.lineage():
+            span.end, span.seconds = end, max(0.0, counted - span.start - span.queued)
 
     def _take(self, machine: str, event: Event, offset: float) -> None:
         process = Process(machine, event.pid)
@@ -139,6 +150,8 @@ class Log:
         elif isinstance(event, Ticks) and span:
             span.stacks += event.stacks
             span.latest, span.heard = event.latest, event.at + offset
+            for each, queued in zip(span.lineage(), event.queued, strict=False):
+                each.queued = queued
         elif isinstance(event, Ended) and span:
             self._end(span, event, offset)
         else:

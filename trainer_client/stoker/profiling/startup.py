@@ -8,6 +8,8 @@ from stoker.profiling.functions import Stacks
 from stoker.profiling.spans import FRESH, HERE, Log, Process, Span
 from stoker_worker.profiling.events import Defined, Pickling, Work
 
+FRAMEWORKS = ("torch", "jax", "tensorflow")
+_OURS = ("stoker", "stoker_protocol", "stoker_worker")
 _ROWS = 10
 _SET_UP = (Work.FIND, Work.UNPICKLE, Work.BUILD)
 _IN_EXECUTOR = (Work.WORKER_INIT, Work.SET_EPOCH, Work.OPEN)
@@ -38,6 +40,7 @@ class Start:
         built = [span for span in spans if span.work in (Work.UNPICKLE, Work.BUILD)]
         self.setup = functions.stacks_of(built)
         self.setup_seconds = sum(span.own_seconds for span in built)
+        self.through = all(span.finished for span in spans)
         self.modules = [self._module(span, log.notes(Defined)) for span in spans if span.work is Work.IMPORT]
         self.executor = max(_executors(log), key=lambda found: sum(s.seconds for s in found), default=[])
         self.keys = max(log.spans(Work.KEYS), key=lambda span: span.seconds, default=None)
@@ -48,14 +51,17 @@ class Start:
         rows = [module.row for module in self.modules]
         imports, in_executor = sum(row.self_seconds for row in rows), sum(s.seconds for s in self.executor)
         # By its own time, a package of a thousand quick modules would not show.
-        shown = [row for row in rows if row.seconds >= max(1e-3, imports / 100) and not _is_inner(row)]
+        shown = [module.row for module in self.modules if not _is_ours(module.span)]
+        shown = [row for row in shown if row.seconds >= max(1e-3, imports / 100) and not _is_inner(row)]
+        # An import that was cut short may have been building the source.
+        begun = [entry for module in self.modules if not module.span.finished for entry in module.stacks]
         return Startup(
             seconds=imports + self.setup_seconds + in_executor,
             import_seconds=imports,
             setup_seconds=self.setup_seconds,
             executor_seconds=in_executor,
             imports=sorted(shown, key=lambda row: -row.seconds)[:_ROWS],
-            functions=functions.slowest(self.setup + functions.stacks_of(self.executor)),
+            functions=functions.slowest(self.setup + begun + functions.stacks_of(self.executor)),
             pickle=self._pickle(self.pickled) if self.pickled else None,
         )
 
@@ -105,6 +111,12 @@ def _executors(log: Log) -> list[list[Span]]:
         [span for root in roots for span in (root, *root.children) if span.work in _IN_EXECUTOR]
         for roots in log.roots.values()
     ]
+
+
+def _is_ours(span: Span) -> bool:
+    """Whether it is of Stoker, or of a library that Stoker brings in, other than a framework."""
+    packages = {str(each.name).partition(".")[0] for each in span.lineage() if each.work is Work.IMPORT}
+    return not packages.isdisjoint(_OURS) and packages.isdisjoint(FRAMEWORKS)
 
 
 def _is_inner(row: Import) -> bool:

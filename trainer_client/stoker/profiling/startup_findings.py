@@ -6,13 +6,12 @@ from stoker.profiling import functions
 from stoker.profiling.advice import FAT_BYTES, SLOW_SECONDS
 from stoker.profiling.figures import Finding, Run, Source, Startup
 from stoker.profiling.spans import Span
-from stoker.profiling.startup import Module, Start, attribute_of
+from stoker.profiling.startup import FRAMEWORKS, Module, Start, attribute_of
 from stoker.profiling.units import duration, size
 from stoker_worker.profiling.events import Work
 
 # Libraries take their time, and the trainer cannot do without its framework.
 _SLOW_LIBRARY_SECONDS = 2.0
-_FRAMEWORKS = ("torch", "jax", "tensorflow")
 _USUAL_BANDWIDTH = 1.25e9
 
 
@@ -52,7 +51,7 @@ def _imports(start: Start, startup: Startup) -> Iterator[Finding]:
 
 
 def _is_framework(span: Span | None) -> bool:
-    while span and not (span.work is Work.IMPORT and str(span.name).partition(".")[0] in _FRAMEWORKS):
+    while span and not (span.work is Work.IMPORT and str(span.name).partition(".")[0] in FRAMEWORKS):
         span = span.parent
     return span is not None
 
@@ -60,7 +59,7 @@ def _is_framework(span: Span | None) -> bool:
 def _set_up(start: Start, source: Source) -> Iterator[Finding]:
     if start.setup_seconds >= SLOW_SECONDS:
         where = functions.culprit(start.setup)
-        summary = f"Set-up takes {duration(start.setup_seconds)}" + (
+        summary = f"Set-up takes {'over ' * (not start.through)}{duration(start.setup_seconds)}" + (
             f", most of all in {where}." if where else "."
         )
         fix = "Cache what it computes, or " + (

@@ -10,6 +10,12 @@ from stoker_protocol.arguments import show
 
 _WIDTH = 100
 _TWO_TICKS = 0.01  # less is chance
+_OUTCOMES = {
+    None: "this keeps up.",
+    "unexplained": "yet this run did not keep up.",
+    "keys": "the trainer would wait for its keys.",
+    "objects": "the trainer would wait for unpickling.",
+}
 
 
 def render(report: Figures) -> str:
@@ -26,9 +32,11 @@ def render(report: Figures) -> str:
 def _title(report: Figures) -> Iterator[str]:
     source, run = report.source, report.run
     facts = [source.kind, source.length is not None and f"length {source.length:,}"]
-    if run.executors:
-        place = counted(len(run.workers), "worker") if run.workers else "this machine"
-        facts.append(f"{counted(run.executors, 'executor')} on {place}")
+    places = {
+        counted(len(run.workers), "worker"): run.executors - run.local_executors,
+        "this machine": run.local_executors,
+    }
+    facts.append(" and ".join(f"{counted(n, 'executor')} on {place}" for place, n in places.items() if n))
     yield f"{source.name}: {', '.join(fact for fact in facts if fact)}".removesuffix(": ")
     if report.interrupted:
         yield "Interrupted: this is what was measured until then."
@@ -86,6 +94,8 @@ def _samples(samples: Samples) -> Iterator[str]:
     yield f"  CPU {cpu:.0%}, waiting {1 - cpu:.0%}"
     if samples.collate_seconds:
         yield f"  The collate adds {duration(samples.collate_seconds)} a sample."
+    if samples.copy_seconds > max(1e-4, mean / 10):
+        yield f"  Copying it into the batch adds {duration(samples.copy_seconds)} a sample."
     if samples.queued_seconds > max(1e-4, mean / 4):
         yield f"  Cores were short: a sample also queued {duration(samples.queued_seconds)} for one."
     yield from _table(
@@ -111,11 +121,17 @@ def _advice(advice: Advice, run: Run) -> Iterator[str]:
         f"{counted(run.executors, 'executor')} can deliver {batch} ({size(advice.batch_bytes)}) every "
         f"{duration(advice.batch_seconds)}{link}."
     ]
+    if advice.delivered_seconds:
+        lines.append(f"This run got one only every {duration(advice.delivered_seconds)}.")
+    if advice.trainer_seconds >= 1e-3:
+        lines.append(
+            f"The trainer's own thread spends {duration(advice.trainer_seconds)} on each, beside its step."
+        )
     if advice.step_time and advice.executors_needed and advice.cores_needed:
         lines.append(
             f"Steps of {duration(advice.step_time)} need {counted(advice.executors_needed, 'executor')} on "
             f"{counted(advice.cores_needed, 'core')}, and {size(advice.bandwidth_needed or 0)}/s: "
-            + ("the trainer would wait." if advice.limit else "this keeps up.")
+            + _OUTCOMES.get(advice.limit, "the trainer would wait.")
         )
     else:
         lines.append("--step-time says what your trainer's step needs.")

@@ -66,6 +66,7 @@ class Ticks(Record):
     at: float
     stacks: list[tuple[Stack, float]]
     latest: Stack
+    queued: list[float]  # so far, of each open span, outermost first
 
 
 class Described(Record):
@@ -111,4 +112,11 @@ class Ragged(Record):
     reason: str
 
 
-Event = Began | Ended | Ticks | Described | Defined | Pickling | Drawn | Ragged
+class Unpacked(Record):
+    """The CPU time that a trainer would spend on unpickling one batch, and on freeing it."""
+
+    pid: int
+    seconds: float
+
+
+Event = Began | Ended | Ticks | Described | Defined | Pickling | Drawn | Ragged | Unpacked

@@ -2,21 +2,34 @@
 
 import contextlib
 import os
+import socket
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from stoker_protocol import shared_memory
+from stoker_protocol import machine, shared_memory
+from stoker_protocol.adapting import Adapter
 from stoker_protocol.arrays import Array
 from stoker_worker.profiling.events import Event
 
-BALLAST = -1
+BALLAST, CORES = -1, -2
 _BALLAST_BYTES = 1 << 20
 _CHUNK_BYTES = 4 << 20
 _encode = msgspec.json.Encoder().encode
+
+
+class Cores(NamedTuple):
+    """Workers that name the same `place` share their cores."""
+
+    place: str
+    usable: int
+
+
+Page = tuple[str, float, bytes, bool]
 
 
 class Logbook:
@@ -26,17 +39,28 @@ class Logbook:
         self._fd = shared_memory.create(_name(run, _server() if on_worker else 0), 0)
         self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
 
-    def read(self, offset: int) -> tuple[str, float, bytes, bool]:
+    def read(self, offset: int) -> Page:
         """Its path, its machine's clock, a chunk, and whether more follows."""
         chunk = os.pread(self._fd, _CHUNK_BYTES, offset)
         return self.path, time.monotonic(), chunk, len(chunk) == _CHUNK_BYTES
 
-    def __getitem__(self, key: int) -> tuple[str, float, bytes, bool] | Array:
+    def __getitem__(self, key: int) -> Page | Cores | Array:
         """BALLAST is there to measure the link."""
+        if key == CORES:
+            return cores()
         return np.broadcast_to(np.uint8(1), _BALLAST_BYTES) if key == BALLAST else self.read(key)
 
     def close(self) -> None:
         os.close(self._fd)
+
+
+class Opener(Adapter):
+    """The Factory's target that makes a worker's logbook."""
+
+    name = "profiler's logbook"
+
+    def __call__(self, run: str) -> Logbook:
+        return Logbook(run, True)
 
 
 class Pen:
@@ -62,6 +86,14 @@ class Pen:
 
     def close(self) -> None:
         os.close(self.fd)
+
+
+def cores() -> Cores:
+    place = [socket.gethostname(), str(sorted(os.sched_getaffinity(0)))]
+    for path in ("/proc/sys/kernel/random/boot_id", "/proc/self/cgroup"):
+        with contextlib.suppress(OSError):
+            place.append(Path(path).read_text())
+    return Cores(" ".join(place), machine.usable_cores())
 
 
 def _name(run: str, server: int) -> str:

@@ -10,8 +10,9 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
+from stoker_protocol.adapting import Adapter
 from stoker_protocol.sources import COLLATES, Factory, Job, Map
-from stoker_worker import executor, setup
+from stoker_worker import setup
 from stoker_worker.profiling import imports, survey
 from stoker_worker.profiling.events import Defined, Pickling, Work
 from stoker_worker.profiling.logbook import Pen
@@ -31,19 +32,20 @@ class Plan:
         return Recorder(Pen(self.run, self.logbooks), min(1.0, self.timeout / 2) if stacks else None)
 
 
-class Probe:
+class Probe(Adapter):
     """It is pickled ahead of the job, and so sees that being unpickled."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, name: str) -> None:
         self._plan = plan
+        self.name = name
         self._watching = contextlib.ExitStack()
         self._recorder: Recorder | None = None
         self._job: Job
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrived, (self._plan,)
+        return _arrived, (self._plan, self.name)
 
-    def __call__(self, job: Job) -> Any:
+    def __call__(self, job: Job) -> setup.WithRunner:
         """The job's source and collate may be "module:name"."""
         unpickled = self._recorder is not None
         recorder = self._recorder or self._watch()
@@ -56,10 +58,11 @@ class Probe:
                 job = replace(job, collate=_find(recorder, job.collate))
             prepared, given = self._build(recorder, job, source, named, unpickled and not named)
         self._recorder, self._job = None, prepared.job
-        executor.make_runner = lambda _, note: TimedRunner(prepared, note, self._in_executor())
         if given is not None:
             self._weigh(given)
-        return prepared.source
+        return setup.WithRunner(
+            prepared.source, lambda note: TimedRunner(prepared, note, self._in_executor())
+        )
 
     def initialise_executor(self) -> None:
         with self._in_executor().span(Work.WORKER_INIT):
@@ -73,6 +76,11 @@ class Probe:
         with recorder.span(Work.BUILD):
             if survey.is_builder(source):
                 source, unpickled = _built(source), False
+            if survey.is_loader(source):
+                raise TypeError(
+                    "it is a loader, and not a source. Name its dataset, with --batch-size and --collate, or "
+                    "pass the loader itself to stoker.profile in Python"
+                )
             given = source
             if isinstance(source, Factory) and isinstance(source.target, str):
                 _find(recorder, source.target)
@@ -118,8 +126,8 @@ def import_all(plan: Plan, modules: list[str]) -> tuple[()]:
     return ()
 
 
-def _arrived(plan: Plan) -> Probe:
-    probe = Probe(plan)
+def _arrived(plan: Plan, name: str) -> Probe:
+    probe = Probe(plan, name)
     probe._watch().begin(Work.UNPICKLE)
     return probe
 

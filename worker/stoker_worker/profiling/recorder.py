@@ -6,7 +6,7 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from resource import RUSAGE_THREAD, getrusage
+from resource import RUSAGE_CHILDREN, RUSAGE_THREAD, getrusage
 from types import FrameType
 from typing import NamedTuple
 
@@ -65,15 +65,13 @@ class Recorder:
         queued, tick = self._queued(), self._last_tick
         self._last_tick = tick._replace(queued=tick.queued if self._open else queued, asleep=False)
         self._own += time.thread_time() - entered
-        self._open.append(
-            _Start(self._own, queued, time.process_time() - self._own_asleep, time.monotonic(), entry)
-        )
+        self._open.append(_Start(self._own, queued, _cpu() - self._own_asleep, time.monotonic(), entry))
         self._busy = False
 
     def end(self, tally: Callable[[], tuple[int, int]] | None = None, error: str | None = None) -> None:
         """`tally` gives a count and a size in bytes, off the clock."""
         self._busy = True
-        now, cpu, entered, queued = time.monotonic(), time.process_time(), time.thread_time(), self._queued()
+        now, cpu, entered, queued = time.monotonic(), _cpu(), time.thread_time(), self._queued()
         start = self._open.pop()
         if self._sampler and not self._open:
             self._sampler.stop()
@@ -135,8 +133,18 @@ class Recorder:
         if self._stacks:
             self._flushed = time.monotonic()
             if self.pen.size() < _MAX_BYTES_WITH_STACKS:
-                self.pen.write(Ticks(self.pid, self._flushed, list(self._stacks.items()), self._latest))
+                total = self._queued()
+                queued = [max(0.0, total - start.queued) for start in self._open]
+                self.pen.write(
+                    Ticks(self.pid, self._flushed, list(self._stacks.items()), self._latest, queued)
+                )
             self._stacks.clear()
+
+
+def _cpu() -> float:
+    """Of all threads, and of the children that have been waited for."""
+    children = getrusage(RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
 def headline(error: BaseException) -> str:

@@ -18,6 +18,12 @@ from stoker_worker.profiling.events import Described, Pickling, Work
 from stoker_worker.profiling.pickles import Scale
 from stoker_worker.profiling.recorder import Recorder, headline
 
+_LOADERS = {("stoker.loader", "Loader"), ("torch.utils.data.dataloader", "DataLoader")}
+
+
+def is_loader(thing: Any) -> bool:
+    return any((cls.__module__, cls.__name__) in _LOADERS for cls in type(thing).__mro__)
+
 
 def is_builder(thing: Any) -> bool:
     """Whether it is a class or function that builds a source, and not one itself."""

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import numbers
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
@@ -11,18 +12,20 @@ from stoker_protocol.arguments import show
 from stoker_protocol.arrays import IMMUTABLE, SCALAR_DTYPES, as_array, is_numpy_scalar
 from stoker_protocol.collate import Mismatch
 from stoker_protocol.faults import clipped
-from stoker_protocol.messages import Done, Kind, Task
+from stoker_protocol.messages import Done, Form, Kind, Task
 from stoker_protocol.orders import Read
-from stoker_protocol.packing import Packed
+from stoker_protocol.packing import Packed, unpack
 from stoker_protocol.shared_memory import RingView
 from stoker_protocol.sources import Map, callback_of
 from stoker_protocol.tree import flatten
 from stoker_worker import runner
-from stoker_worker.profiling.events import Label, Ragged, Stack, Work
+from stoker_worker.profiling.events import Label, Ragged, Stack, Unpacked, Work
 from stoker_worker.profiling.recorder import Recorder, headline
 from stoker_worker.profiling.stacks import entry_of
 from stoker_worker.sampling import Failure, Sampling
 from stoker_worker.setup import Prepared
+
+_UNPACKINGS = 2  # in each executor
 
 
 class TimedRunner(runner.Runner):
@@ -32,6 +35,8 @@ class TimedRunner(runner.Runner):
         super().__init__(prepared, note)
         self._recorder = recorder
         self._entry = entry_of(callback_of(prepared.source))
+        self._unpackings = 0
+        self._packed: Packed | None = None
         take = self._streams.take
 
         def timed_take(feed: int, read: Read) -> Any:
@@ -46,7 +51,27 @@ class TimedRunner(runner.Runner):
             return super().run(task, ring)
         rows = "collate" if task.parts is not None else f"rows {task.first} to {task.stop - 1}"
         with self._recorder.span(Work.TASK, f"batch {task.number}, {rows}", *_place(task, task.first)):
-            return super().run(task, ring)
+            done, spilled = super().run(task, ring)
+        packed, self._packed = self._packed, None
+        if packed and done.form in (Form.ROWS, Form.BATCH):
+            self._time_unpacking(packed, task.order.rows / done.count if done.form is Form.ROWS else 1)
+        return done, spilled
+
+    def _put(self, packed: Packed) -> None:
+        super()._put(packed)
+        if self._unpackings < _UNPACKINGS and not self._task.order.lap:
+            self._packed = packed
+
+    def _time_unpacking(self, packed: Packed, to_a_batch: float) -> None:
+        """In the trainer's stead, since the profiler's process may not have the user's classes."""
+        self._unpackings += 1
+        with contextlib.suppress(Exception):
+            memory = packed.to_bytes()
+            started = time.thread_time()
+            unpack(memory)
+            self._recorder.pen.write(
+                Unpacked(self._recorder.pid, to_a_batch * (time.thread_time() - started))
+            )
 
     def _enter_lap(self, lap: int) -> None:
         with contextlib.nullcontext() if lap else self._recorder.span(Work.SET_EPOCH):
