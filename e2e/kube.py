@@ -79,9 +79,13 @@ class Release:
         self.namespace.helm("upgrade", "--install", self.name, CHART, "--values=-", stdin=json.dumps(values))
         return self.settled(values["replicaCount"]) if wait else None
 
-    def restart(self, count):
-        self.namespace.kubectl("rollout", "restart", f"deployment/{self.name}")
-        return self.settled(count)
+    def last_words(self, pod):
+        """Deletes the pod, and returns its whole log."""
+        command = "kubectl", "--namespace", self.namespace.name, "logs", "--follow", pod
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as logs:
+            first = logs.stdout.readline()
+            self.namespace.kubectl("delete", "pod", pod, "--wait=false")
+            return [json.loads(line) for line in (first, *logs.stdout)]
 
     def settled(self, count):
         """The names of its pods, once there are `count`, all ready and up to date, and no others."""

@@ -2,6 +2,7 @@
 
 import secrets
 
+import pytest
 from kube import CHART, ROOT, Release, eventually, run
 
 INSIDE = """
@@ -47,6 +48,8 @@ def test_uninstalling_takes_the_generated_token_too(elsewhere, team_image):
     Release(elsewhere, "stoker", team_image, autoscaling={"enabled": True}).apply(wait=False)
     assert {"secret/stoker", "horizontalpodautoscaler.autoscaling/stoker"} <= elsewhere.everything()
     eventually(lambda: len(elsewhere.get("pods")) == 2, "the autoscaler to reach its floor")
+    with pytest.raises(AssertionError, match="resource-policy=keep"):
+        Release(elsewhere, "stoker", team_image, existingSecret="stoker").apply(wait=False)
     elsewhere.helm("uninstall", "stoker")
     eventually(lambda: elsewhere.everything() == before, "all of the release's objects to go")
 

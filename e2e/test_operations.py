@@ -4,7 +4,7 @@ import base64
 import json
 import secrets
 
-from kube import eventually, is_ready
+from kube import CHART, eventually, is_ready
 
 
 def test_pods_are_scaled_and_deleted(pool, train):
@@ -16,7 +16,11 @@ def test_pods_are_scaled_and_deleted(pool, train):
     trainer.until_served_by(pods)
 
     drained, killed, _ = pods
-    pool.namespace.kubectl("delete", "pod", drained, "--wait=false")
+    log = pool.last_words(drained)
+    assert [line["event"] for line in log if line["event"] in ("draining", "stopped")] == [
+        "draining",
+        "stopped",
+    ]
     kill = "import os; os.kill(int(open('/proc/1/task/1/children').read().split()[0]), 9)"
     # The container's end may take the command with it.
     pool.namespace.kubectl(
@@ -83,7 +87,9 @@ def test_the_token_is_rotated_under_a_running_trainer(pool, train):
     def store(tokens):
         patch = json.dumps({"stringData": {"token": tokens}})
         pool.namespace.kubectl("patch", "secret", "stoker", "--patch-file=/dev/stdin", stdin=patch)
-        return pool.restart(1)
+        stamp = f"podAnnotations.rotated={secrets.token_hex(4)}"
+        pool.namespace.helm("upgrade", "stoker", CHART, "--reuse-values", "--set-string", stamp)
+        return pool.settled(1)
 
     def stored():
         return base64.b64decode(pool.namespace.get("secret", "stoker")["data"]["token"]).decode()
@@ -94,5 +100,8 @@ def test_the_token_is_rotated_under_a_running_trainer(pool, train):
     second = train("endless.py")
     second.until_served_by(store(new))
     eventually(lambda: "did not accept the token" in first.log, "the old token to be refused")
-    pool.apply()
+    pool.apply(preload=["catalog:broken"], wait=False)
+    assert stored() == new
+    pool.namespace.helm("rollback", "stoker")
+    pool.settled(1)
     assert stored() == new

@@ -84,6 +84,13 @@ def test_selectors_take_the_workers_and_not_the_test_pod():
         assert not selector.items() <= objects["Pod"]["metadata"]["labels"].items()
 
 
+def test_the_test_pod_starts_as_the_workers_do():
+    env = [{"name": "HOME", "value": "/home/ml"}, {"name": "PYTHONPATH", "value": "/src"}]
+    pod = render(env=env, podAnnotations={"inject": "false"}, image={"repository": "registry:5000/a"})["Pod"]
+    assert pod["spec"]["containers"][0]["env"][1:] == env
+    assert pod["metadata"]["annotations"].keys() == {"inject", "helm.sh/hook", "helm.sh/hook-delete-policy"}
+
+
 def test_values_reach_the_pod_as_they_were_written():
     objects = render(**EVERYTHING)
     pod, container = pod_of(objects)
@@ -206,6 +213,7 @@ def nested(path, value):
         ("replicas", 3),
         ("replicaCount", -1),
         ("image.tag", 1.1),
+        ("image.repository", "registry:5000/training:stoker"),
         ("preload", ["no_colon"]),
         ("resources.request", {"cpu": 1}),
         ("resources.limits.cpus", 1),

@@ -48,6 +48,15 @@
 {{- end }}
 {{- end }}
 {{- end }}
+{{- with $values.existingSecret }}
+{{- $marks := lookup "v1" "Secret" $.Release.Namespace . | dig "metadata" "annotations" dict }}
+{{- if and (eq . (include "stoker.fullname" $)) (eq (get $marks "meta.helm.sh/release-name") $.Release.Name) (ne (get $marks "helm.sh/resource-policy") "keep") }}
+{{- fail (printf "existingSecret names the Secret that this release made, which Helm would now delete. First run: kubectl --namespace %s annotate secret %s helm.sh/resource-policy=keep" $.Release.Namespace .) }}
+{{- end }}
+{{- end }}
+{{- if regexMatch "[:@][^/]*$" $values.image.repository }}
+{{- fail "image.repository ends in a tag or digest, which belongs in image.tag or image.digest" }}
+{{- end }}
 {{- range $values.env }}
 {{- if has .name (list "STOKER_TOKEN" "STOKER_TOKEN_FILE") }}
 {{- fail (printf "env cannot set %s: name a Secret in existingSecret" .name) }}

@@ -7,8 +7,8 @@ metadata:
     {{- $labels := set (include "stoker.labels" . | fromYaml) "app.kubernetes.io/component" "test" }}
     {{- merge $labels (.Values.podLabels | default dict) | toYaml | nindent 4 }}
   annotations:
-    helm.sh/hook: test
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    {{- $hook := dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+    {{- merge $hook (.Values.podAnnotations | default dict) | toYaml | nindent 4 }}
 spec:
   {{- include "stoker.podPlacement" . | nindent 2 }}
   {{- with dig "nodeAffinity" "" (.Values.affinity | default dict) }}
@@ -31,8 +31,9 @@ spec:
             secretKeyRef:
               name: {{ include "stoker.secretName" . | quote }}
               key: {{ include "stoker.secretKey" . | quote }}
-        - name: HOME
-          value: /tmp
+        {{- $home := list (dict "name" "HOME" "value" "/tmp") }}
+        {{- range .Values.env }}{{ if eq .name "HOME" }}{{ $home = list }}{{ end }}{{ end }}
+        {{- concat $home (.Values.env | default list) | toYaml | nindent 8 }}
       terminationMessagePolicy: FallbackToLogsOnError
       {{- with .Values.tests.resources }}
       resources:

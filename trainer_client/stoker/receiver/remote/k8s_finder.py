@@ -95,11 +95,15 @@ class K8sFinder:
 
     def _explain(self, api: "Api", code: int | None, error: Exception) -> str:
         service = self._service
+        if code == _FORBIDDEN and "system:anonymous" in str(error):
+            return f"{self._credentials} gave Kubernetes no credentials. Did its plugin fail? Log in again"
         if code == _FORBIDDEN:
             return (
                 f"Kubernetes does not let this trainer list and watch EndpointSlices ({error}). Bind it to "
                 f"the Role {service.name}-discovery in the namespace {service.namespace}, as the chart's "
-                f"allowedNamespaces and rbac.subjects do, or use {service.by_dns}, which needs no permission"
+                f"allowedNamespaces and rbac.subjects do, or use {service.by_dns}, which needs no "
+                "permission. Check the namespace's name, and the port if ports.control is set. Where "
+                "NetworkPolicy is enforced, either way needs this trainer's namespace in allowedNamespaces"
             )
         if code == _UNAUTHORIZED:
             return f"Kubernetes does not accept {self._credentials} ({error}): log in again"
