@@ -161,6 +161,11 @@ class Router:
         entry = self._entries.get(task)
         return bool(entry and entry.arriving_from and entry.arriving_from is self._seats.get(pod))
 
+    def spoil(self, task: int) -> None:
+        """A transfer that is no longer wanted may yet write to the task's slots, so nobody else may."""
+        if entry := self._entries.get(task):
+            self._abandon(entry, unsafe=False)  # the transfer has pinned them
+
     def finished(self, task: int, now: float, *, held: bool = False) -> None:
         entry = self._entries.pop(task)
         seat = entry.arriving_from
