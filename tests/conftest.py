@@ -17,18 +17,29 @@ FAILED = pytest.StashKey[bool]()
 SETTINGS = (
     *("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     *("STOKER_ADDRESS", "STOKER_EXECUTOR_MEMORY", "STOKER_TOKEN", "STOKER_TOKEN_FILE"),
+    *("STOKER_TRANSPORT", "STOKER_DATA_THREADS"),
 )
 TRANSPORTS = ("embedded", "ipc", "tcp")
+# What `--ucx` sets, for trainers and workers alike. Left alone, UCX would listen on every interface.
+OVER_UCX = {"STOKER_TRANSPORT": "ucx", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--ucx", action="store_true", help="run only the transport suite, with tcp:// over UCX")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "ucx: needs UCX, and so runs only under --ucx")
+    config.addinivalue_line("markers", "not_ucx: is about ZeroMQ's data connection, or about no transport")
     config.addinivalue_line("markers", "everywhere: run embedded, over ipc:// and over tcp://")
 
 
-def pytest_sessionstart():
+def pytest_sessionstart(session):
     processes.adopt_orphans()
     for name in SETTINGS:
         os.environ.pop(name, None)
+    if session.config.getoption("ucx"):
+        os.environ.update(OVER_UCX)
 
 
 def pytest_generate_tests(metafunc):
@@ -36,17 +47,24 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("transport", TRANSPORTS)
 
 
-def pytest_collection_modifyitems(items):
-    """A case that is about running inline, or about how embedded workers start, has no other transport."""
-
+def pytest_collection_modifyitems(config, items):
     def embedded_only(params):
+        """A case that is about running inline, or about how embedded workers start."""
         return params.get("workers") == 0 or params.get("start") == "spawn"
+
+    def in_this_run(item, params):
+        if not config.getoption("ucx"):
+            return not item.get_closest_marker("ucx")
+        if item.get_closest_marker("not_ucx") or "ipc" in [v for v in params.values() if isinstance(v, str)]:
+            return False
+        return item.path.parent.name == "cluster" or params.get("transport") == "tcp"
 
     cases = ((item, item.callspec.params if hasattr(item, "callspec") else {}) for item in items)
     items[:] = [
         item
         for item, params in cases
-        if params.get("transport", "embedded") == "embedded" or not embedded_only(params)
+        if (params.get("transport", "embedded") == "embedded" or not embedded_only(params))
+        and in_this_run(item, params)
     ]
 
 

@@ -20,6 +20,7 @@ from stoker_protocol.channel import MAX_PACKET, Channel, Hangup, encode
 M = TypeVar("M")
 T = TypeVar("T")
 Action = Callable[[], None]
+Post = Callable[[Action], None]
 _PACKETS_A_TURN = 32
 
 
@@ -34,7 +35,7 @@ class Loop:
         self._soon: dict[Action, None] = {}
         self._nap = 0.0
         self._wake: int | None = None
-        self._finished: deque[Action] = deque()
+        self._posted: deque[Action] = deque()
 
     def watch(self, fd: int, handler: Callable[[int], None], *, write: bool = False) -> None:
         events = select.EPOLLIN | (select.EPOLLOUT if write else 0)
@@ -52,23 +53,30 @@ class Loop:
         """Runs `action` once before the next sleep, however often it is asked for."""
         self._soon[action] = None
 
-    def in_thread(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
-        """For calls that block, such as looking up a name. `work` must not raise."""
+    def door(self) -> Post:
+        """A function by which any thread has this loop run actions, in order."""
         if self._wake is None:
             self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-            self.watch(self._wake, self._run_finished)
-        wake = self._wake
+            self.watch(self._wake, self._run_posted)
+        return self._post
 
-        def run() -> None:
-            self._finished.append(functools.partial(then, work()))
-            os.eventfd_write(wake, 1)
+    def in_thread(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
+        """For calls that block, such as looking up a name. `work` must not raise."""
+        post = self.door()
+        threading.Thread(target=lambda: post(functools.partial(then, work())), daemon=True).start()
 
-        threading.Thread(target=run, daemon=True).start()
+    def _post(self, action: Action) -> None:
+        self._posted.append(action)
+        os.eventfd_write(self._wake or 0, 1)
 
-    def _run_finished(self, events: int) -> None:
+    def _run_posted(self, events: int) -> None:
         os.eventfd_read(self._wake or 0)
-        while self._finished:
-            self._finished.popleft()()
+        try:
+            for _ in range(len(self._posted)):
+                self._posted.popleft()()
+        finally:
+            if self._posted:
+                os.eventfd_write(self._wake or 0, 1)
 
     def nap(self, seconds: float) -> None:
         """Lets events gather for this long before the next are handled."""

@@ -1,6 +1,6 @@
 """Who has which slot of a ring. It only counts: its owner sizes the file, and punches what it sheds."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from stoker_protocol.messages import Slot
 from stoker_protocol.shared_memory import PAGE, region_of
@@ -30,6 +30,9 @@ class Ring:
         self._lent: dict[int, Slot] = {}
         self._warm: list[Slot] = []  # the one freed last, and so the likeliest to be in cache, comes last
         self._cold: defaultdict[int, list[Slot]] = defaultdict(list)
+        self._pins: Counter[int] = Counter()
+        self._freed_while_pinned: set[int] = set()
+        self._tainted: set[int] = set()
 
     def allocate(self, size: int) -> Slot:
         """Never refuses: the scheduler decides what may exceed the limit."""
@@ -59,6 +62,21 @@ class Ring:
         self._leave_budget(slot)
         self.shed.append(slot)
 
+    def pin(self, slot: Slot) -> None:
+        """A transfer may write to it, so whoever frees it, it is not used again until `unpin`."""
+        self._pins[slot.offset] += 1
+
+    def unpin(self, slot: Slot, *, tainted: bool = False) -> None:
+        """`tainted` if a write was cut off: the slot's next user then gets other pages."""
+        if tainted:
+            self._tainted.add(slot.offset)
+        self._pins[slot.offset] -= 1
+        if not self._pins[slot.offset]:
+            del self._pins[slot.offset]
+            if slot.offset in self._freed_while_pinned:
+                self._freed_while_pinned.remove(slot.offset)
+                self._keep_warm(slot)
+
     def take_back(self, offset: int) -> None:
         self._keep_warm(self._lent.pop(offset))
 
@@ -75,6 +93,13 @@ class Ring:
         return None
 
     def _keep_warm(self, slot: Slot) -> None:
+        if slot.offset in self._pins:
+            self._freed_while_pinned.add(slot.offset)
+            return
+        if slot.offset in self._tainted:
+            self._tainted.remove(slot.offset)
+            self._make_cold(slot)
+            return
         self._warm.append(slot)
         self.warm += slot.size
         # The next batch is about to want this one, even if a batch alone is over the limit.
@@ -87,8 +112,11 @@ class Ring:
         ):
             slot = self._warm.pop(0)
             self.warm -= slot.size
-            self._cold[slot.size].append(slot)
-            self.shed.append(slot)
+            self._make_cold(slot)
+
+    def _make_cold(self, slot: Slot) -> None:
+        self._cold[slot.size].append(slot)
+        self.shed.append(slot)
 
     def _extend(self, size: int) -> Slot:
         while self.end + size > sum(region_of(self.end)):

@@ -6,6 +6,8 @@ from stoker_protocol import shared_memory
 from stoker_protocol.messages import Slot
 from stoker_protocol.ring import Ring
 
+_FEWEST_WINDOWS, _MOST_WINDOWS = 8, 4096
+
 
 class RingFile:
     """`fd` stays the caller's."""
@@ -15,6 +17,33 @@ class RingFile:
         self.punched: set[int] = set()  # offsets, until the owner clears them
         self._fd = fd
         self._size = os.fstat(fd).st_size
+        self._windows: dict[int, memoryview] = {}  # by offset; the one used last comes last
+        self._window_bytes = 0
+
+    def window(self, slot: Slot, size: int) -> memoryview:
+        """Its first `size` bytes, in a mapping of the slot alone, for a device to register.
+
+        A registration holds pages and not addresses, so a slot that loses its pages gets a new mapping.
+        """
+        windows = self._windows
+        view = windows.pop(slot.offset, None)
+        if view is None:
+            view = shared_memory.map_file(self._fd, slot.size, slot.offset)
+            shared_memory.populate(view[:size])
+            self._window_bytes += slot.size
+        windows[slot.offset] = view
+        # Slots that the user keeps are outside the limit, and must not stay locked in memory.
+        most = _MOST_WINDOWS if self._window_bytes <= 2 * self.books.limit else _FEWEST_WINDOWS
+        if len(windows) > most:
+            self._drop_window(next(iter(windows)))
+        return view[:size]
+
+    def drop_windows(self) -> None:
+        while self._windows:
+            self._drop_window(next(iter(self._windows)))
+
+    def _drop_window(self, offset: int) -> None:
+        self._window_bytes -= len(self._windows.pop(offset, b""))
 
     def fit(self) -> None:
         """Call it between any change to the books and the use of a slot."""
@@ -23,6 +52,7 @@ class RingFile:
             slot = books.shed.pop()
             shared_memory.punch(self._fd, slot.offset, slot.size)
             self.punched.add(slot.offset)
+            self._drop_window(slot.offset)
         if books.end > self._size:
             self._size = sum(shared_memory.region_of(books.end - 1))
             os.ftruncate(self._fd, self._size)

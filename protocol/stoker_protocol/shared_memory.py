@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import os
 import weakref
+from typing import Any
 
 from stoker_protocol.messages import Slot
 
@@ -17,6 +18,10 @@ _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _MADV_POPULATE_WRITE = 23
 _WORTH_POPULATING = 1 << 20
 _MAX_REMEMBERED = 4096
+_BLANK = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+_PROT_NONE, _MAP_FIXED = 0, 0x10
+
+_barred: set[int] = set()
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_void_p
@@ -34,13 +39,39 @@ def create(name: str, size: int) -> int:
 
 def map_file(fd: int, size: int, offset: int = 0, *, private: bool = False) -> memoryview:
     """Mapped until the last view of it goes. Unlike `mmap.mmap`, it holds no descriptor."""
-    flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+    return _map(size, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED, fd, offset)
+
+
+def map_blank(size: int) -> memoryview:
+    return _map(size, _BLANK, -1, 0)
+
+
+def extent(view: memoryview) -> tuple[int, int]:
+    """The address and size of the mapping that a view lies in."""
+    memory: Any = view.obj
+    return ctypes.addressof(memory), len(memory)
+
+
+def bar(view: memoryview) -> None:
+    """Once its mapping has gone, nothing gets those addresses again, and any access to them fails."""
+    _barred.add(extent(view)[0])
+
+
+def _unmap(address: int, size: int) -> None:
+    if address in _barred:
+        _barred.remove(address)
+        libc.mmap(address, size, _PROT_NONE, _BLANK | _MAP_FIXED, -1, 0)
+    else:
+        libc.munmap(address, size)
+
+
+def _map(size: int, flags: int, fd: int, offset: int) -> memoryview:
     address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
     if address == ctypes.c_void_p(-1).value:
         code = ctypes.get_errno()
         raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
     memory = (ctypes.c_char * size).from_address(address)
-    weakref.finalize(memory, libc.munmap, address, size).atexit = False
+    weakref.finalize(memory, _unmap, address, size).atexit = False
     return memoryview(memory).cast("B")
 
 
@@ -53,6 +84,12 @@ def punch(fd: int, offset: int, size: int) -> None:
 def punch_view(view: memoryview) -> None:
     """As `punch`, for one who has only a view that starts at a page."""
     _advise(view, mmap.MADV_REMOVE)
+
+
+def populate(view: memoryview) -> None:
+    """Mapping a new slot's pages in one go halves their cost. Older kernels fault them one by one."""
+    if len(view) >= _WORTH_POPULATING:
+        _advise(view, _MADV_POPULATE_WRITE)
 
 
 def _advise(view: memoryview, advice: int) -> None:
@@ -81,13 +118,13 @@ class RingView:
         return region[slot.offset - start : slot.offset - start + slot.size]
 
     def view_to_fill(self, slot: Slot, size: int) -> memoryview:
-        """For a writer of its first `size` bytes. Mapping a new slot's pages in one go halves their cost."""
+        """For a writer of its first `size` bytes."""
         view = self.view(slot)
         if size >= _WORTH_POPULATING and slot.offset not in self._populated:
             if len(self._populated) > _MAX_REMEMBERED:
                 self._populated.clear()
             self._populated.add(slot.offset)
-            _advise(view[:size], _MADV_POPULATE_WRITE)  # older kernels refuse, and fault page by page
+            populate(view[:size])
         return view
 
     def close(self) -> None:

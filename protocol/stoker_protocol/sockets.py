@@ -7,7 +7,7 @@ from collections.abc import Callable
 import zmq
 from zmq.utils import z85
 
-from stoker_protocol import auth
+from stoker_protocol import auth, lanes
 from stoker_protocol.loop import Loop
 from stoker_protocol.shared_memory import libc
 
@@ -15,6 +15,7 @@ from stoker_protocol.shared_memory import libc
 CONTROL_FRAME = 256 << 10
 NOBLOCK = int(zmq.NOBLOCK)
 MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
+FAILED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 _READS_A_TURN = 64
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -30,6 +31,7 @@ def new_context() -> zmq.Context[Socket]:
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
     context: zmq.Context[Socket] = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 1 << 14)
+    context.set(zmq.IO_THREADS, max(1, lanes.wanted()))
     return context
 
 

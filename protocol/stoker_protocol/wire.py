@@ -24,6 +24,7 @@ CAUSES = ("workers", "network", "device", "setup")
 DATA_WINDOW = 32 << 20
 UPLOAD_WINDOW = 8 << 20
 DATA_FRAME = 1 << 20
+UCX_FRAME = 4 << 20
 CHUNK = 240 << 10
 
 Size = Annotated[int, Meta(ge=0, le=MAX_BATCH_BYTES * 2)]
@@ -40,6 +41,15 @@ class Challenge(Record):
     nonce: bytes
 
 
+class UcxEnd(Record):
+    """How to reach one end of a UCX link."""
+
+    address: bytes
+    hosts: Annotated[tuple[str, ...], Meta(max_length=256)]  # of its TCP ports
+    tag: Annotated[int, Meta(ge=0)]  # of the first message for it; they count up
+    needs_rdma: bool  # the trainer would rather have ZeroMQ than UCX without a device
+
+
 class Hello(Record):
     """Trainer to worker."""
 
@@ -49,6 +59,7 @@ class Hello(Record):
     encrypt: bool = False
     nonce: bytes = b""  # on ipc://
     proofs: tuple[bytes, ...] = ()  # on ipc://, one for each token
+    ucx: UcxEnd | None = None
 
 
 class Welcome(Record):
@@ -63,6 +74,8 @@ class Welcome(Record):
     ticket: bytes = b""
     key: bytes = b""  # for AES-GCM, if asked for
     proofs: tuple[bytes, ...] = ()
+    ucx: UcxEnd | None = None  # in place of the data port
+    no_ucx: str = ""  # why not, if it was asked for
 
 
 class Refusal(Record):
@@ -193,6 +206,9 @@ class Sending(Record):
     blob_bytes: Size
     pickle_start: Size
     digest: bytes  # SHA-256 of the blob's header and pickle
+    spans: tuple[
+        Size, ...
+    ] = ()  # over UCX: the bytes come in these parts, without the padding between columns
 
 
 class Got(Record):

@@ -20,7 +20,7 @@ NO_ADDRESSES = [
 ]
 WRONG = {
     "token": [3],
-    "transport": ["pigeon", "ucx", 3],
+    "transport": ["pigeon", 3],
     "encrypt": ["yes"],
     "ship": [3, [3], ["../outside"]],
     "timeout": [-1, "5", math.nan],

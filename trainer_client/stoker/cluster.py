@@ -23,6 +23,7 @@ from stoker_protocol.arguments import show
 from stoker_protocol.channel import Hangup
 from stoker_protocol.errors import AuthError, ClusterError
 from stoker_protocol.messages import Notice
+from stoker_protocol.ucx import devices
 
 _LONG_WAIT_SECONDS = 10.0
 _POD_TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
@@ -72,8 +73,6 @@ def target_of(
 ) -> Target:
     """Checks `connect`'s arguments. `name` is what the address was called."""
     scheme, places = addresses.parse(name, address)
-    if arguments.choice("transport", transport, ("auto", "zmq", "ucx")) == "ucx":
-        raise ValueError('transport="ucx" is not in this release: use "zmq"')
     if isinstance(ship, str) or not isinstance(ship, Iterable):
         raise TypeError(f"ship must be a list of module names, not {show(ship)}")
     modules = tuple(arguments.text("each of ship", getattr(module, "__name__", module)) for module in ship)
@@ -86,6 +85,7 @@ def target_of(
         timeout=arguments.seconds("timeout", timeout),
         outage_timeout=arguments.seconds("outage_timeout", outage_timeout, zero=True),
         tokens=auth.tokens(token),
+        transport=_checked_transport(transport, scheme, encrypt),
     )
     if scheme != "ipc" and not settings.tokens:
         raise AuthError(
@@ -94,6 +94,25 @@ def target_of(
     if service:
         settings = replace(settings, address=service._replace(kubeconfig=_kubeconfig_for(service)).pinned)
     return Target(settings, modules)
+
+
+def _checked_transport(transport: Any, scheme: str, encrypt: bool) -> str:
+    name, choices = "transport", ("auto", "zmq", "ucx")
+    if arguments.choice(name, transport, choices) == "auto" and scheme != "ipc":
+        name = "STOKER_TRANSPORT"
+        transport = arguments.choice(name, os.environ.get(name) or "auto", choices)
+    if transport == "ucx":
+        if scheme == "ipc":
+            raise ValueError(
+                'transport="ucx" needs a tcp:// worker: one on ipc:// writes into the ring itself'
+            )
+        if encrypt:
+            raise ValueError(
+                f'{name}="ucx" cannot go with encrypt=True, since UCX does not encrypt: use "zmq"'
+            )
+        if not devices.installed():
+            raise ClusterError(f'{name}="ucx" cannot work, since on this machine {devices.NOT_INSTALLED}')
+    return str(transport)
 
 
 def _kubeconfig_for(service: addresses.Service) -> str:
@@ -136,7 +155,7 @@ def connect(
         address: `tcp://host:port[,host:port]`, `dns://name:port`, `k8s://namespace/service` or `ipc://path`;
             else `STOKER_ADDRESS`.
         token: By default `STOKER_TOKEN`, or the content of the file `STOKER_TOKEN_FILE`.
-        transport: How batches travel between machines.
+        transport: How batches travel between machines; see docs/transports.md.
         encrypt: Encrypt batches too, and not only code and control.
         ship: Names of modules to send beside those that a job is seen to need.
         timeout: Seconds to wait for the first worker.

@@ -102,7 +102,10 @@ class Options:
 
     @property
     def transport(self) -> str:
-        return "zmq" if self.cluster and not self.cluster.settings.address.startswith("ipc:") else "shm"
+        """Until a worker has the job."""
+        if not self.cluster or self.cluster.settings.address.startswith("ipc:"):
+            return "shm"
+        return "ucx" if self.cluster.settings.transport == "ucx" else "zmq"
 
     @property
     def sampled(self) -> bool:

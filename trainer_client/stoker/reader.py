@@ -17,7 +17,7 @@ from stoker.options import Options
 from stoker.outline import Outline
 from stoker.outputs.host import Porter, Unconvertible
 from stoker.progress import Place, Progress
-from stoker.receiver.messages import Cursor, Delivery, Gauge, waiting
+from stoker.receiver.messages import TRANSPORTS, Cursor, Delivery, Gauge, waiting
 from stoker.tally import Tally
 from stoker.unwrapping import Unreadable
 from stoker_protocol.arguments import show
@@ -171,7 +171,7 @@ class Reader:
             "name": self.options.name,
             "workers": self.options.workers,
             "start": feed.connection.start,
-            "transport": self.options.transport,
+            "transport": TRANSPORTS[gauges[Gauge.TRANSPORT]] or self.options.transport,
             "epoch": self.progress.epoch,
             "batches": tally.batches,
             "samples": tally.samples,

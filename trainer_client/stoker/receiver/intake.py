@@ -8,6 +8,7 @@ from typing import Protocol
 
 from stoker.receiver import rules
 from stoker.receiver.messages import (
+    TRANSPORTS,
     Gauge,
     Seek,
     Settings,
@@ -59,8 +60,8 @@ class Intake:
         self._settings = settings
         self._worker = worker
         self._send = send
-        self._file = RingFile(ring_fd, settings.memory)
-        self._ring = self._file.books
+        self.file = RingFile(ring_fd, settings.memory)
+        self._ring = self.file.books
         self._gauges = shared_memory.map_file(ring_fd, shared_memory.PAGE).cast("q")
         self._supplied = Supplied()
         self._transferring = False
@@ -98,7 +99,7 @@ class Intake:
                 return
             if fds:
                 report.blob = self.room_for(report.task, report.size)
-                self._file.move_in(fds[0], report.size, report.blob)
+                self.file.move_in(fds[0], report.size, report.blob)
             scheduler.done(report)
         elif isinstance(report, Lost):
             scheduler.lost(report)
@@ -113,11 +114,14 @@ class Intake:
             self._gauges[Gauge.WAITED_FOR_NETWORK] += int((waited - self._waited) * 1e9)
         self._transferring, self._waited = transferring, max(waited, self._waited)
 
+    def note_transport(self, transport: str) -> None:
+        self._gauges[Gauge.TRANSPORT] = TRANSPORTS.index(transport)
+
     def room_for(self, task: int, size: int) -> Slot:
         """For a blob that outgrew what its task had."""
         assert self.scheduler
         slot = self.scheduler.spill_slot(task, size)
-        self._file.fit()
+        self.file.fit()
         return slot
 
     def advance(self) -> None:
@@ -125,16 +129,16 @@ class Intake:
         if scheduler is None:
             return
         tasks, deliveries = scheduler.advance()
-        self._file.fit()
+        self.file.fit()
         gauges[Gauge.WINDOW] = scheduler.forecast.window
         gauges[Gauge.RING_BYTES] = self._ring.used + self._ring.warm
         gauges[Gauge.DELIVERED] = scheduler.delivered
         gauges[Gauge.RUN] = scheduler.run
         for task in tasks:
             self._worker.submit(task)
-        if deliveries and self._file.punched:
-            deliveries[0].shed = list(self._file.punched)
-            self._file.punched.clear()
+        if deliveries and self.file.punched:
+            deliveries[0].shed = list(self.file.punched)
+            self.file.punched.clear()
         for delivery in deliveries:
             self._send(delivery)
 

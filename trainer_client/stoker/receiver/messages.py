@@ -76,6 +76,12 @@ class Gauge(enum.IntEnum):
     WAITING_SINCE = 8  # time.monotonic_ns, or 0
     WAITED_FOR_DEVICE = 9  # the part of WAITED in which too many copies were running
     LATE_COPIES = 10  # see bottleneck.Reading
+    # The receiver again:
+    TRANSPORT = 11  # an index into TRANSPORTS
+
+
+# Between machines: none yet, only ZeroMQ, or UCX from at least one worker.
+TRANSPORTS = (None, "zmq", "ucx")
 
 
 def waited_seconds(gauges: memoryview) -> float:
@@ -116,6 +122,7 @@ class ClusterSettings(Struct, array_like=True, frozen=True, gc=False):
     encrypt: bool
     timeout: float
     outage_timeout: float
+    transport: str = "auto"
 
     def __repr__(self) -> str:
         return f"ClusterSettings({self.address!r})"  # without the tokens
@@ -150,6 +157,7 @@ class PodStatus(Record):
     welcome: Welcome
     draining: bool
     status: Status
+    way: str = ""  # how its batches travel, and why
 
 
 class Answer(Record):

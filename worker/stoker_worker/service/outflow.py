@@ -4,11 +4,17 @@ from collections import deque
 from collections.abc import Callable
 
 from stoker_protocol.sealing import Cipher
-from stoker_protocol.wire import DATA_FRAME, DATA_WINDOW
+from stoker_protocol.wire import DATA_FRAME, DATA_WINDOW, UCX_FRAME
 
 
 class Outflow:
-    def __init__(self, send_frame: Callable[[bytes | memoryview], None], key: bytes) -> None:
+    """Over `ucx`, a frame goes straight from a window on its slot to its place in the trainer's ring."""
+
+    def __init__(
+        self, send_frame: Callable[[bytes | memoryview], None], key: bytes, *, ucx: bool = False
+    ) -> None:
+        self.ucx = ucx
+        self._frame = UCX_FRAME if ucx else DATA_FRAME
         self._send_frame = send_frame
         self._cipher = Cipher(key) if key else None
         self._views: deque[memoryview] = deque()
@@ -20,7 +26,7 @@ class Outflow:
         return not self._releases
 
     def send(self, views: list[memoryview], release: Callable[[], None]) -> None:
-        """ZeroMQ reads the views without a copy, so they must not change until `release` is called."""
+        """The views are read without a copy, so they must not change until `release` is called."""
         self._views.extend(views)
         self._queued += sum(map(len, views))
         self._releases.append((self._queued, release))
@@ -38,8 +44,8 @@ class Outflow:
         views = self._views
         while views and self._sent - self._acknowledged < DATA_WINDOW:
             frame = views.popleft()
-            if len(frame) > DATA_FRAME:
-                views.appendleft(frame[DATA_FRAME:])
-                frame = frame[:DATA_FRAME]
+            if len(frame) > self._frame:
+                views.appendleft(frame[self._frame :])
+                frame = frame[: self._frame]
             self._sent += len(frame)
             self._send_frame(self._cipher.seal(frame) if self._cipher else frame)

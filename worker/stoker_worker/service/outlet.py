@@ -99,6 +99,7 @@ class Outlet:
         self._closed = True
         self._budget.outlets.remove(self)
         self.cancel()
+        self._file.drop_windows()
         self.view.close()
 
     def _start(self, run: Run, uploads: dict[int, int]) -> None:
@@ -136,26 +137,38 @@ class Outlet:
         self._submit(task)
 
     def _send(self, done: Done, task: Task, blob: Slot | None, slots: list[Slot]) -> None:
-        rows = memoryview(b"")
-        if done.form is Form.ROWS and task.layout and task.slot:
-            rows = self.view.view(task.slot)[: task.layout.offsets(task.stop - task.first)[-1]]
-        packed = self.view.view(blob)[: done.size] if blob else memoryview(b"")
-        size = len(rows) + len(packed)
+        rows = self._rows(task) if done.form is Form.ROWS else []
+        packed = self._view(blob, done.size) if blob else memoryview(b"")
+        views = [view for view in (*rows, packed) if len(view)]
+        size = sum(map(len, views))
         if not size:
             self._free(slots)
             self._tell(done)
             return
         start = sealing.pickle_start(packed)
-        self._tell(
-            Sending(self._feed, done, len(rows), len(packed), start, sealing.digest_of_pickle(packed, start))
-        )
+        digest = sealing.digest_of_pickle(packed, start)
+        spans = tuple(map(len, views)) if self._outflow.ucx else ()
+        self._tell(Sending(self._feed, done, size - len(packed), len(packed), start, digest, spans))
 
         def release() -> None:
             self._free(slots)
             self._budget.change(-size)
 
         self._budget.change(size)
-        self._outflow.send([view for view in (rows, packed) if len(view)], release)
+        self._outflow.send(views, release)
+
+    def _rows(self, task: Task) -> list[memoryview]:
+        if not (task.layout and task.slot):
+            return []
+        count = task.stop - task.first
+        offsets = task.layout.offsets(count)
+        view = self._view(task.slot, offsets[-1])
+        if count == task.order.rows or not self._outflow.ucx:
+            return [view]
+        return [view[at : at + count * width] for at, width in zip(offsets, task.layout.widths, strict=False)]
+
+    def _view(self, slot: Slot, size: int) -> memoryview:
+        return self._file.window(slot, size) if self._outflow.ucx else self.view.view(slot)[:size]
 
     def _free(self, slots: list[Slot]) -> None:
         if not self._closed:

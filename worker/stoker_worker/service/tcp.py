@@ -3,6 +3,7 @@
 import hmac
 import secrets
 import socket
+import time
 from collections.abc import Sequence
 
 import zmq
@@ -13,11 +14,14 @@ from stoker_protocol.addresses import Place
 from stoker_protocol.channel import decode, encode
 from stoker_protocol.loop import Loop
 from stoker_protocol.sockets import MORE, NOBLOCK, Reader
-from stoker_worker.service.events import log_refusal
+from stoker_protocol.ucx import devices
+from stoker_protocol.ucx.link import UcxLink
+from stoker_worker.service.events import log, log_refusal
 from stoker_worker.service.outflow import Outflow
 from stoker_worker.service.session import Host, Session
 
 _ZAP_ENFORCE_DOMAIN = 93
+_CLOSING_SECONDS = 2.0
 
 
 class TcpListener:
@@ -28,6 +32,7 @@ class TcpListener:
         self._allowed = [z85.decode(sockets.curve_keys(token, b"trainer")[0]) for token in tokens]
         self._callers: dict[bytes, _Caller] = {}  # by their control connection
         self._by_name: dict[bytes, _Caller] = {}  # by the user name of their ticket
+        self._links: set[UcxLink] = set()  # until they have stopped
         zap = self._context.socket(zmq.REP)
         zap.bind("inproc://zeromq.zap.01")
         self._zap = Reader(loop, zap, self._vet)
@@ -54,6 +59,10 @@ class TcpListener:
         self.data.close()
         self._zap.close()
         self._context.term()
+        for link in self._links:
+            self._close_link(link)
+        deadline = time.monotonic() + _CLOSING_SECONDS  # UCX's threads must be done before its library goes
+        self._loop.run(lambda: not self._links or time.monotonic() > deadline)
 
     def _guarded(self, domain: bytes, largest_frame: int) -> sockets.Socket:
         router = sockets.new_socket(self._context, zmq.ROUTER, largest_frame)
@@ -95,13 +104,55 @@ class TcpListener:
             self.send_packet(route, [wire.Refusal("has dropped this trainer's session", "later")])
 
     def _greet(self, route: bytes, hello: wire.Hello) -> None:
+        if hello.ucx is None:
+            self._answer(route, hello)
+        elif hello.encrypt:
+            self._answer(route, hello, no_ucx="UCX does not encrypt")
+        elif obstacle := devices.obstacle(needs_rdma=hello.ucx.needs_rdma):
+            self._answer(route, hello, no_ucx=obstacle)
+        else:
+            self._open_link(route, hello, hello.ucx)
+
+    def _open_link(self, route: bytes, hello: wire.Hello, peer: wire.UcxEnd) -> None:
+        def failed(reason: str) -> None:
+            self._close_link(link)
+            if caller := self._callers.get(route):
+                caller.session.close(f"its data connection broke (UCX: {reason})")
+            else:
+                self._answer(route, hello, no_ucx=f"UCX does not start: {reason}")
+
+        def linked(way: str) -> None:
+            caller = self._callers[route]
+            log("ucx_linked", trainer=caller.session.trainer, over=way)
+            caller.send(wire.Linked(), ())
+
+        def opened(end: wire.UcxEnd) -> None:
+            if not self._answer(route, hello, (link, end)):
+                self._close_link(link)
+
+        link = UcxLink(self._loop, failed)
+        self._links.add(link)
+        link.accept(peer, opened, linked)
+
+    def _answer(
+        self,
+        route: bytes,
+        hello: wire.Hello,
+        ucx: tuple[UcxLink, wire.UcxEnd] | None = None,
+        no_ucx: str = "",
+    ) -> bool:
+        """Whether a session has begun."""
+        if route in self._callers:
+            return False  # it said Hello twice
         answer = self._host.answer(hello)
         if isinstance(answer, wire.Welcome):
-            caller = self._callers[route] = _Caller(self._loop, self, self._host, route, hello)
+            link, answer.ucx = ucx or (None, None)
+            caller = self._callers[route] = _Caller(self._loop, self, self._host, route, hello, link)
             self._by_name[caller.name] = caller
-            answer.data_port, answer.key = self.data_port, caller.key
+            answer.data_port, answer.key, answer.no_ucx = self.data_port, caller.key, no_ucx
             answer.ticket = caller.name + b":" + caller.password
         self.send_packet(route, [answer])
+        return isinstance(answer, wire.Welcome)
 
     def _read_data(self) -> None:
         route, first, *_ = self.data.socket.recv_multipart(NOBLOCK, copy=False)
@@ -121,21 +172,33 @@ class TcpListener:
 
     def drop(self, caller: "_Caller") -> None:
         del self._callers[caller.route], self._by_name[caller.name]
+        if caller.link:
+            self._close_link(caller.link)
+
+    def _close_link(self, link: UcxLink) -> None:
+        link.close(lambda: self._links.discard(link))
 
 
 class _Caller:
     def __init__(
-        self, loop: Loop, listener: TcpListener, host: Host, route: bytes, hello: wire.Hello
+        self,
+        loop: Loop,
+        listener: TcpListener,
+        host: Host,
+        route: bytes,
+        hello: wire.Hello,
+        link: UcxLink | None,
     ) -> None:
         self.route = route
+        self.link = link
         self.data_route: bytes | None = None
         self.name = secrets.token_hex(8).encode()
-        self.password = secrets.token_hex(24).encode()
+        self.password = b"" if link else secrets.token_hex(24).encode()
         self.key = secrets.token_bytes(32) if hello.encrypt else b""
         self._loop = loop
         self._listener = listener
         self._messages: list[wire.FromWorker] = []
-        outflow = Outflow(self._send_frame, self.key)
+        outflow = Outflow(link.send, b"", ucx=True) if link else Outflow(self._send_frame, self.key)
         self.session = Session(host, hello.name, self.send, lambda: listener.drop(self), outflow)
 
     def redeem(self, password: bytes) -> bool:

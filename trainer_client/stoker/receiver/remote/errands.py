@@ -108,11 +108,13 @@ class Desk:
             self._awaited[pod] = pod.open_feed(self, None, None, None)
             return
 
+        way = str(pod.way or "shared memory")
+
         def heard(status: wire.Status | None) -> None:
             if self._errand is errand:
                 self._awaited.pop(pod, None)
                 if status:
-                    self._answer.pods.append(PodStatus(str(pod.place), welcome, pod.draining, status))
+                    self._answer.pods.append(PodStatus(str(pod.place), welcome, pod.draining, status, way))
                 self._proceed()
 
         self._awaited[pod] = None

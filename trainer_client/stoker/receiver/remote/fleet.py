@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from stoker.receiver.intake import Intake, Worker
 from stoker.receiver.messages import Remote, Settings, ToTrainer, Waiting
 from stoker.receiver.remote.blame import blamed
-from stoker.receiver.remote.inflow import Stretch, Transfer, row_stretches, size_of
 from stoker.receiver.remote.members import Members
 from stoker.receiver.remote.pod import Pod
 from stoker.receiver.remote.pulse import Pulse
 from stoker.receiver.remote.roster import Roster
 from stoker.receiver.remote.router import Assignment, Router
+from stoker.receiver.remote.transfer import Stretch, Transfer, row_stretches, size_of
 from stoker_protocol import sealing, wire
 from stoker_protocol.addresses import Place
 from stoker_protocol.labels import label
@@ -71,6 +71,8 @@ class Fleet:
         self._roster = Roster(loop, cluster, self, self._settings.recipe.rank, self._open_feed, self._tell)
         self._cancelled: set[int] = set()  # tasks on direct pods
         self._deaths: Counter[int] = Counter()
+        self._arriving: dict[int, tuple[Pod, Transfer]] = {}  # by task
+        self._logged_ways: set[str] = set()
         self._over = False
         parcel.listeners.append(self._parcel_changed)
         cluster.join(self)
@@ -95,6 +97,7 @@ class Fleet:
             if scheduler is None:
                 return
             for each in abandoned:
+                self._fence(each.task)
                 self._cancelled.discard(each.task)
                 scheduler.abandoned(each.task, unsafe=each.unsafe, parts_lost=each.parts_lost)
             for pod in router.forget(scheduler.oldest_number):
@@ -112,6 +115,8 @@ class Fleet:
             self.parcel.listeners.remove(self._parcel_changed)
         self._report_waiting()
         self._over, self._router = True, Router()
+        self._fence(*self._arriving)
+        self.intake.file.drop_windows()
         for pod, lease in self._roster.leases.items():
             pod.close_feed(lease.feed)
         self._roster.leases.clear()
@@ -124,7 +129,9 @@ class Fleet:
         self._router.submit(task)
 
     def cancel(self, feed: int) -> None:
-        for task in self._router.cancel():
+        returned = self._router.cancel()
+        self._fence(*self._arriving)
+        for task in returned:
             self.intake.from_worker(Returned(task), [])
         self._cancelled.update(self._router.tasks())
         for pod, lease in self._roster.leases.items():
@@ -175,7 +182,7 @@ class Fleet:
     def reported(self, pod: Pod | str, report: Report, fds: list[int]) -> None:
         router = self._router
         match report:
-            case Done() if task := router.answered(pod, report.task):
+            case Done() if task := self._answered(pod, report.task):
                 held = report.form is Form.SAMPLES and report.blob is None and not fds
                 if held:
                     report.blob = task.spare
@@ -189,6 +196,7 @@ class Fleet:
                 self._ready(pod, report)
             case Broken() if isinstance(pod, Pod):
                 router.remove(pod)
+                self._fence(*self._arriving)
                 self._roster.broken(pod, report.fault)
                 self._judge()
             case Broken():
@@ -200,39 +208,71 @@ class Fleet:
         self._advance_soon()
 
     def sending(self, pod: Pod, sending: wire.Sending) -> Transfer | None:
-        done, router = sending.done, self._router
-        task = router.answered(pod, done.task)
+        done, router, file = sending.done, self._router, self.intake.file
+        task = self._answered(pod, done.task)
         self._advance_soon()  # the pod has room for another task
-        if task is None:
+        if task is None or self._over:
             return None
+        ucx = pod.way is not None and pod.way.transport == "ucx"
+        slots: list[Slot] = []
         stretches: list[Stretch] = []
         if sending.row_bytes and task.layout and task.slot:
-            whole = task.layout.size(task.order.rows)
-            stretches = row_stretches(task, task.layout, self._ring.view_to_fill(task.slot, whole))
+            view = (file.window if ucx else self._ring.view_to_fill)(
+                task.slot, task.layout.size(task.order.rows)
+            )
+            stretches = row_stretches(task, task.layout, view, padded=not ucx)
+            slots.append(task.slot)
+        sizes = [*map(size_of, stretches), sending.blob_bytes]
         if (
-            sum(map(size_of, stretches)) != sending.row_bytes
+            sum(sizes[:-1]) != sending.row_bytes
             or sending.blob_bytes > self._settings.largest_batch
+            or (ucx and tuple(filter(None, sizes)) != sending.spans)
         ):
             raise ValueError("a result of the wrong size")
         blob = memoryview(b"")
-        if sending.blob_bytes:
-            fits = task.spare and task.spare.size >= sending.blob_bytes
+        if size := sending.blob_bytes:
+            fits = task.spare and task.spare.size >= size
             if not fits and self.intake.scheduler and self.intake.scheduler.postpone(done):
                 router.finished(task.id, time.monotonic())
                 return None
-            done.blob = (
-                task.spare if fits and task.spare else self.intake.room_for(task.id, sending.blob_bytes)
-            )
-            blob = self._ring.view(done.blob)[: sending.blob_bytes]
+            done.blob = task.spare if fits and task.spare else self.intake.room_for(task.id, size)
+            blob = file.window(done.blob, size) if ucx else self._ring.view(done.blob)[:size]
+            slots.append(done.blob)
 
-        def arrived() -> None:
-            if sealing.digest_of_pickle(blob, sending.pickle_start) != sending.digest:
-                raise ValueError("a batch was changed on its way")
-            self._finished(pod, done, [])
+        def ended(whole: bool) -> None:
+            for slot in slots:
+                file.books.unpin(slot, tainted=transfer.writing > 0)
+            self._advance_soon()
+            if whole and not transfer.revoked and not self._over:
+                if sealing.digest_of_pickle(blob, sending.pickle_start) != sending.digest:
+                    raise ValueError("a batch was changed on its way")
+                del self._arriving[task.id]
+                self._finished(pod, done, [])
 
-        return Transfer(
-            deque([*stretches, blob]), lambda: router.may_write(pod, task.id) and not self._over, arrived
-        )
+        for slot in slots:
+            file.books.pin(slot)
+        transfer = Transfer([*stretches, blob], ended)
+        self._arriving[task.id] = pod, transfer
+        return transfer
+
+    def _answered(self, pod: Pod | str, task_id: int) -> Task | None:
+        task = self._router.answered(pod, task_id)
+        return task if self._fence(task_id) else None
+
+    def _fence(self, *tasks: int) -> bool:
+        """Call it whenever the router may have stopped wanting their transfers, before anyone else writes.
+
+        False if one may write on. Its task is then made anew, in other slots.
+        """
+        stopped = True
+        for task in tasks:
+            if task not in self._arriving or self._router.may_write(self._arriving[task][0], task):
+                continue
+            if not self._arriving.pop(task)[1].revoke():
+                self._router.spoil(task)
+                self._advance_soon()
+                stopped = False
+        return stopped
 
     def _finished(self, pod: Pod | str, done: Done, fds: list[int], *, held: bool = False) -> None:
         self._router.finished(done.task, time.monotonic(), held=held)
@@ -244,6 +284,9 @@ class Fleet:
 
     def _assign(self, assignment: Assignment) -> None:
         pod, task, hold, held = assignment
+        if not self._fence(task.id):  # a direct pod takes the place of a transfer
+            self._router.failed(pod, task.id, retry=False)
+            return
         if not isinstance(pod, Pod):
             assert self.local
             self.local.submit(task)
@@ -259,15 +302,26 @@ class Fleet:
     def _ready(self, pod: Pod | str, ready: Ready) -> None:
         if isinstance(pod, Pod):
             self._router.add(pod, self._roster.leases[pod].welcome.executors, direct=pod.direct)
+            self._note_transport()
+            if pod.way and pod.way.why and (way := str(pod.way)) not in self._logged_ways:
+                self._logged_ways.add(way)
+                self._send(Notice(logging.INFO, f"gets batches from {pod} over {way}"))
         else:
             self._router.add(pod, self._settings.workers, direct=True)
         if self.intake.scheduler is None:
             self.intake.from_worker(ready, [])
         self.changed(None)
 
+    def _note_transport(self) -> None:
+        used = {pod.way.transport for pod, lease in self._roster.leases.items() if lease.ready and pod.way}
+        if used:
+            self.intake.note_transport("ucx" if "ucx" in used else "zmq")
+
     def _lose(self, pod: Pod) -> None:
         lease = self._roster.leases.pop(pod)
         tasks = self._router.remove(pod)
+        self._fence(*self._arriving)
+        self._note_transport()
         if lease.ready and pod.problem:
             self._send(
                 Notice(logging.WARNING if tasks else logging.INFO, f"lost {pod}, which {pod.problem.text}")

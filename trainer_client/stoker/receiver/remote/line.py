@@ -19,6 +19,17 @@ class Problem(NamedTuple):
     kind: str = "later"  # as in wire.Refusal
 
 
+class Way(NamedTuple):
+    """How a session's batches travel between machines."""
+
+    transport: str
+    over: str = ""  # UCX's transports and devices
+    why: str = ""  # if the choice was ours
+
+    def __str__(self) -> str:
+        return self.transport + (self.over and f" ({self.over})") + (self.why and f", since {self.why}")
+
+
 class Owner(Protocol):
     def line_up(self, welcome: wire.Welcome) -> None: ...
     def line_down(self, problem: Problem) -> None: ...

@@ -4,14 +4,13 @@ import functools
 import itertools
 import os
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from stoker.receiver.messages import ClusterSettings
-from stoker.receiver.remote.inflow import Stretch, Transfer
 from stoker.receiver.remote.ipc_line import IpcLine
-from stoker.receiver.remote.line import DIAL_SECONDS, Line, Problem
+from stoker.receiver.remote.line import DIAL_SECONDS, Line, Problem, Way
+from stoker.receiver.remote.transfer import Transfer
 from stoker.receiver.remote.uploads import Uploads
 from stoker_protocol import shared_memory, wire
 from stoker_protocol.addresses import Place
@@ -61,6 +60,7 @@ class Pod:
         self._line: Line | None = None
         self._tcp: TcpLine | None = None
         self._closed = False
+        self._ucx_failure = ""  # in the last attempt, so that "auto" goes without it in the next
         self._delay = _REDIAL_SECONDS[0]
         self._heard = self._pinged = self._ticked = 0.0
         self._ids = itertools.count()
@@ -69,6 +69,11 @@ class Pod:
         self._inquiries: dict[int, Callable[[wire.Status | None], None]] = {}
         self._uploads = Uploads(self.send)
         self._dial()
+
+    @property
+    def way(self) -> Way | None:
+        """While it is up, unless it is direct."""
+        return self._tcp.way if self._tcp else None
 
     def __str__(self) -> str:
         return f"worker {self.place}"
@@ -143,12 +148,15 @@ class Pod:
     def line_up(self, welcome: wire.Welcome) -> None:
         self.welcome, self.problem, self._delay = welcome, None, _REDIAL_SECONDS[0]
         self._heard = self._pinged = self._ticked = time.monotonic()
+        self._ucx_failure = ""
         self._tick(welcome)
         self._changed(self)
 
     def line_down(self, problem: Problem) -> None:
         if self._line:
             self._line.close()
+        if self._tcp:
+            self._ucx_failure = self._tcp.ucx_failure or self._ucx_failure
         self._line = self._tcp = self.welcome = None
         self.problem, self.quiet, self.draining = problem, False, False
         self._tenants.clear()
@@ -192,8 +200,7 @@ class Pod:
         except ValueError as error:
             self.line_down(Problem(f"announced {error}"))
             return
-        unread: deque[Stretch] = deque([sending.row_bytes + sending.blob_bytes])
-        line.expect(transfer or Transfer(unread, lambda: False, lambda: None))
+        line.expect(transfer or Transfer(sending.spans or [sending.row_bytes + sending.blob_bytes]))
 
     def _dial(self) -> None:
         if self._closed:
@@ -204,9 +211,7 @@ class Pod:
         else:
             from stoker.receiver.remote.tcp_line import TcpLine  # ZeroMQ, which ipc:// can do without
 
-            line = self._tcp = TcpLine(
-                self._loop, self, self.place, settings.tokens, encrypt=settings.encrypt
-            )
+            line = self._tcp = TcpLine(self._loop, self, self.place, settings, self._ucx_failure)
         self._line = line
         self._loop.later(2 * DIAL_SECONDS, lambda: self._give_up(line))
 
@@ -222,9 +227,9 @@ class Pod:
         awake_since = now if now - self._ticked > QUIET_SECONDS else 0.0
         self._heard, self._ticked = max(self._heard, awake_since), now
         silence = now - self._heard
-        if self._tcp and self._tcp.expecting:
-            self._tcp.progress_at = max(self._tcp.progress_at, awake_since)
-            silence = max(silence, now - self._tcp.progress_at)
+        if self._tcp and (inlet := self._tcp.inlet) and inlet.expecting:
+            inlet.progress_at = max(inlet.progress_at, awake_since)
+            silence = max(silence, now - inlet.progress_at)
         if silence > LOST_SECONDS:
             self.line_down(
                 Problem(f"has been silent for {LOST_SECONDS:.0f} s: it is frozen, or its link is cut")

@@ -1,54 +1,62 @@
-"""A line to a worker over ZeroMQ: the control connection under CURVE, and then the data connection."""
+"""A line to a worker on another machine: ZeroMQ under CURVE for control, and then an inlet for data."""
 
 import contextlib
 import functools
-import time
 from collections.abc import Sequence
 
 import zmq
 
-from stoker.receiver.remote.inflow import Inflow, Transfer
-from stoker.receiver.remote.line import Owner, Problem, hello, probe
+from stoker.receiver.messages import ClusterSettings
+from stoker.receiver.remote.inlet import Inlet
+from stoker.receiver.remote.line import Owner, Problem, Way, hello, probe
+from stoker.receiver.remote.transfer import Transfer
+from stoker.receiver.remote.ucx_inlet import UcxInlet
+from stoker.receiver.remote.zmq_inlet import ZmqInlet
 from stoker_protocol import sockets, wire
 from stoker_protocol.addresses import Place
 from stoker_protocol.channel import decode, encode
 from stoker_protocol.loop import Loop
 from stoker_protocol.sockets import NOBLOCK, Reader
+from stoker_protocol.ucx import devices
 
 # A worker with two tokens shows each connection one of its two keys, by chance. With two tokens here too,
 # a right one fails this many times running once in 10**8.
 _KEY_TRIES = 64
-_FAILED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+# For the control connection to tell whether UCX has failed only because the worker is gone.
+_GRACE_SECONDS = 0.25
 
 _context = functools.cache(sockets.new_context)
 _keys = functools.cache(sockets.curve_keys)
 
 
 class TcpLine:
+    """`ucx_failure` is why an earlier attempt could not link over UCX."""
+
     def __init__(
-        self, loop: Loop, owner: Owner, place: Place, tokens: tuple[str, ...], *, encrypt: bool
+        self, loop: Loop, owner: Owner, place: Place, settings: ClusterSettings, ucx_failure: str
     ) -> None:
-        self.progress_at = 0.0  # of the transfers that are under way
+        self.inlet: Inlet | None = None
+        self.way: Way | None = None  # once the inlet is linked
+        self.ucx_failure = ""
         self._loop = loop
         self._owner = owner
         self._place = place
-        self._tokens = tokens
-        self._encrypt = encrypt
+        self._tokens = settings.tokens
+        self._encrypt = settings.encrypt
+        self._asked = settings.transport
+        self._why = ucx_failure  # "auto" takes ZeroMQ
         self._tries = 0
-        self._shaken = self._up = self._closed = False
+        self._shaken = self._greeted = self._linked = self._up = self._closed = False
         self._control: Reader | None = None
-        self._data: Reader | None = None
         self._welcome: wire.Welcome | None = None
-        self._inflow: Inflow | None = None
         self._messages: list[wire.ToWorker] = []
+        self._early: list[wire.FromWorker] = []
         loop.in_thread(lambda: probe(place), self._probed)
-
-    @property
-    def expecting(self) -> bool:
-        return self._inflow is not None and self._inflow.expecting
 
     def stuck_at(self) -> Problem:
         """Why it is not up yet."""
+        if self._welcome and self._welcome.ucx:
+            return self._no_link("timed out")._replace(kind="later")
         if self._welcome:
             return self._no_data(self._welcome)
         return Problem("does not answer: it is frozen or down, or a firewall drops the port")
@@ -58,17 +66,14 @@ class TcpLine:
         self._loop.soon(self._flush)
 
     def expect(self, transfer: Transfer) -> None:
-        assert self._inflow and self._data
-        if not self.expecting:
-            self.progress_at = time.monotonic()
-        self._inflow.expect(transfer)
-        self._data.check()
+        assert self.inlet
+        self.inlet.expect(transfer)
 
     def close(self) -> None:
         self._closed = True
-        for reader in (self._control, self._data):
-            if reader:
-                reader.close()
+        for part in (self._control, self.inlet):
+            if part:
+                part.close()
 
     def _probed(self, found: str | Problem) -> None:
         if isinstance(found, Problem):
@@ -84,7 +89,7 @@ class TcpLine:
         socket.curve_serverkey = _keys(token, b"worker")[0]
         socket.curve_publickey, socket.curve_secretkey = _keys(token, b"trainer")
         self._control = Reader(self._loop, socket, self._read_control)
-        self._control.monitor(_FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED, self._control_event)
+        self._control.monitor(sockets.FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED, self._control_event)
         socket.connect(str(self._place))
 
     def _socket(self, largest_frame: int) -> sockets.Socket:
@@ -96,7 +101,7 @@ class TcpLine:
         assert self._control
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._shaken = True
-            self.send(hello(encrypt=self._encrypt))
+            self._choose()
         elif self._shaken or event == zmq.EVENT_CLOSED:
             self._control.drain()  # its last words
             self._down(Problem("hung up"))
@@ -130,39 +135,92 @@ class TcpLine:
                 self._owner.line_message(message, [])
             elif isinstance(message, wire.Welcome) and self._welcome is None:
                 self._open_data(message)
+            elif self._linked:
+                self._early.append(message)
             elif isinstance(message, wire.Linked) and self._welcome:
-                self._up = True
-                self._owner.line_up(self._welcome)
+                self._linked = True
+                self._come_up()
+
+    def _choose(self) -> None:
+        auto = self._asked == "auto"
+        if auto and self._encrypt:
+            self._why = "UCX does not encrypt"
+        elif auto and (obstacle := devices.obstacle(needs_rdma=True)):
+            self._why = f"on this machine {obstacle}"
+        if self._asked == "zmq" or (auto and self._why):
+            self._greet(None)
+        else:
+            inlet = self.inlet = UcxInlet(self._loop, self._acknowledge, self._ucx_broke)
+            inlet.link.open(self._greet, needs_rdma=auto)
+
+    def _greet(self, ucx: wire.UcxEnd | None) -> None:
+        greeting = hello(encrypt=self._encrypt)
+        greeting.ucx, self._greeted = ucx, True
+        self.send(greeting)
 
     def _open_data(self, welcome: wire.Welcome) -> None:
         if self._encrypt and len(welcome.key) != 32:
             self._down(Problem("does not encrypt, though encrypt=True asks for it", "mismatch"))
             return
         self._welcome = welcome
-        self._inflow = Inflow(welcome.key, lambda total: self.send(wire.Got(total)))
+        if isinstance(self.inlet, UcxInlet):
+            if welcome.ucx:
+                self.inlet.link.join(welcome.ucx, self._ucx_linked)
+                return
+            reason = welcome.no_ucx or "Stoker is of a release without UCX: upgrade it"
+            if not self._go_without_ucx(f"on the worker {reason}"):
+                return
+        self.way = Way("zmq", why=self._why)
+        place = Place(self._place.host, welcome.data_port)
         socket = self._socket(wire.DATA_FRAME)
-        socket.rcvhwm = 2 * wire.DATA_WINDOW // wire.DATA_FRAME
-        socket.plain_username, _, socket.plain_password = welcome.ticket.partition(b":")
-        self._data = Reader(self._loop, socket, self._read_data)
-        self._data.monitor(
-            _FAILED, lambda _: self._down(Problem("hung up") if self._up else self._no_data(welcome))
-        )
-        socket.connect(str(Place(self._place.host, welcome.data_port)))
-        socket.send(b"", NOBLOCK)  # tells the worker which connection is this session's
+        self.inlet = ZmqInlet(self._loop, self._acknowledge, self._zmq_broke, socket, place, welcome)
 
-    def _read_data(self) -> None:
-        assert self._data and self._inflow
-        if not self._inflow.expecting:
-            self._data.socket.getsockopt(
-                zmq.EVENTS
-            )  # quietens the descriptor; the frames wait for their word
-            raise zmq.Again
-        frame = self._data.socket.recv(NOBLOCK, copy=False)
-        self.progress_at = time.monotonic()
-        try:
-            self._inflow.take(frame.buffer)
-        except ValueError as error:
-            self._down(Problem(f"has a data connection that cannot be trusted: {error}"))
+    def _ucx_linked(self, over: str) -> None:
+        self.way = Way("ucx", over, "both ends have an RDMA device" if self._asked == "auto" else "")
+        self._come_up()
+
+    def _come_up(self) -> None:
+        if self._linked and self.way and self._welcome:
+            self._up = True
+            self._owner.line_up(self._welcome)
+            while self._early and not self._closed:
+                self._owner.line_message(self._early.pop(0), [])
+
+    def _go_without_ucx(self, why: str) -> bool:
+        assert self.inlet
+        self.inlet.close()
+        self.inlet, self._why = None, why
+        if self._asked == "ucx":
+            self._down(Problem(f'cannot be reached with transport="ucx", since {why}', "mismatch"))
+        return not self._closed
+
+    def _acknowledge(self, total: int) -> None:
+        self.send(wire.Got(total))
+
+    def _zmq_broke(self, problem: Problem) -> None:
+        assert self._welcome
+        self._down(problem if self._up else self._no_data(self._welcome))
+
+    def _ucx_broke(self, problem: Problem) -> None:
+        if self._up:
+            self._down(problem)
+            return
+        assert isinstance(self.inlet, UcxInlet)
+        reason = self.inlet.failure
+        if self._greeted:
+            self._loop.later(
+                _GRACE_SECONDS, lambda: None if self._closed else self._down(self._no_link(reason))
+            )
+        elif self._go_without_ucx(f"on this machine UCX does not start: {reason}"):
+            self._greet(None)
+
+    def _no_link(self, reason: str) -> Problem:
+        self.ucx_failure = f"UCX could not link to the worker ({reason})"
+        return Problem(
+            f"answers, but UCX cannot link to it ({reason}): check UCX_NET_DEVICES and UCX_TLS on both "
+            "sides, and that no firewall is between them",
+            "mismatch" if self._asked == "ucx" else "later",
+        )
 
     def _no_data(self, welcome: wire.Welcome) -> Problem:
         return Problem(

@@ -1,0 +1,59 @@
+"""Threads that move batch bytes, with the GIL released, so that connections use several cores."""
+
+import functools
+import os
+import threading
+from typing import NoReturn
+
+from stoker_protocol import machine
+from stoker_protocol.loop import Loop, Post
+
+VARIABLE = "STOKER_DATA_THREADS"
+_CORES_FOR_EACH = 4
+_MOST = 8
+
+
+@functools.cache
+def wanted() -> int:
+    """Zero where no core is to spare."""
+    asked = os.environ.get(VARIABLE, "")
+    if asked.isdecimal():
+        return min(int(asked), 64)
+    return min(machine.usable_cores() // machine.local_ranks() // _CORES_FOR_EACH, _MOST)
+
+
+class Lane:
+    """A thread with a loop of its own, which lasts as long as the process. Only `post` is for others."""
+
+    def __init__(self, post_back: Post) -> None:
+        self.loop = Loop()
+        self.post = self.loop.door()
+        self.users = 0  # counted by the main thread
+        self._post_back = post_back
+        threading.Thread(target=self._run, name="stoker-lane", daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self.loop.run(lambda: False)
+            except Exception as error:  # here it would end the thread unnoticed
+                self._post_back(functools.partial(_throw, error))
+
+
+def _throw(error: Exception) -> NoReturn:
+    raise error
+
+
+@functools.cache
+def _lanes_of(loop: Loop) -> list[Lane]:
+    return []
+
+
+def take(loop: Loop) -> Lane:
+    """The lane with the fewest users. Count yourself off when you leave it."""
+    lanes = _lanes_of(loop)
+    if all(lane.users for lane in lanes) and len(lanes) < max(1, wanted()):
+        lanes.append(Lane(loop.door()))
+    lane = min(lanes, key=lambda lane: lane.users)
+    lane.users += 1
+    return lane

@@ -1,0 +1,1 @@
+"""Batch bytes over UCX. Only `library.load` imports UCX itself."""
