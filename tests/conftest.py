@@ -30,7 +30,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ucx: needs UCX, and so runs only under --ucx")
-    config.addinivalue_line("markers", "not_ucx: is about ZeroMQ's data connection, or about no transport")
+    config.addinivalue_line("markers", "not_ucx: is about ZeroMQ's data connection")
     config.addinivalue_line("markers", "everywhere: run embedded, over ipc:// and over tcp://")
 
 

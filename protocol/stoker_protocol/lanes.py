@@ -7,10 +7,12 @@ from typing import NoReturn
 
 from stoker_protocol import machine
 from stoker_protocol.loop import Loop, Post
+from stoker_protocol.shared_memory import libc
 
 VARIABLE = "STOKER_DATA_THREADS"
-_CORES_FOR_EACH = 4
+_FEWEST_CORES = 4
 _MOST = 8
+_PR_SET_NAME = 15
 
 
 @functools.cache
@@ -19,7 +21,8 @@ def wanted() -> int:
     asked = os.environ.get(VARIABLE, "")
     if asked.isdecimal():
         return min(int(asked), 64)
-    return min(machine.usable_cores() // machine.local_ranks() // _CORES_FOR_EACH, _MOST)
+    cores = machine.usable_cores() // machine.local_ranks()
+    return min(cores // 2, _MOST) if cores >= _FEWEST_CORES else 0
 
 
 class Lane:
@@ -30,9 +33,10 @@ class Lane:
         self.post = self.loop.door()
         self.users = 0  # counted by the main thread
         self._post_back = post_back
-        threading.Thread(target=self._run, name="stoker-lane", daemon=True).start()
+        threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self) -> None:
+        libc.prctl(_PR_SET_NAME, b"stoker-lane")  # for `top -H`
         while True:
             try:
                 self.loop.run(lambda: False)

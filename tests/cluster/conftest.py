@@ -1,9 +1,11 @@
 import logging
+import os
 
+import processes
 import pytest
 from audit import Audit
 from coordination import PATIENCE
-from workers import TOKEN, Worker, address_of, long_lived
+from workers import PACKAGES, TOKEN, Worker, address_of, long_lived
 
 import stoker
 
@@ -26,6 +28,17 @@ def pod(tmp_path_factory):
     with long_lived(tmp_path_factory.mktemp("pod"), "--metrics-port", 0) as worker:
         worker.wait_for("ready")
         yield worker
+
+
+@pytest.fixture
+def patch_receiver(monkeypatch, tmp_path):
+    """Have the receiver that starts next run this code first."""
+
+    def patch(code):
+        processes.write_files(tmp_path / "receiver", {"sitecustomize.py": code})
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path / "receiver"), *PACKAGES]))
+
+    return patch
 
 
 @pytest.fixture

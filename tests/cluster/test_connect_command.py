@@ -32,7 +32,7 @@ def complaint(address, **options):
     return report
 
 
-@pytest.mark.parametrize("way", ["tcp", "encrypted", "ipc"])
+@pytest.mark.parametrize("way", ["tcp", pytest.param("encrypted", marks=pytest.mark.not_ucx), "ipc"])
 def test_a_sound_way_shows_the_worker_its_jobs_and_the_bandwidth(pod, serve, load, way):
     worker = serve(listen="ipc") if way == "ipc" else pod
     assert flat(load(Indexed(2), cluster=worker.address)) == [0, 1]
@@ -80,6 +80,7 @@ def test_a_token_that_will_not_do(pod, token, advice):
     assert advice in complaint(pod.address, STOKER_TOKEN=token)
 
 
+@pytest.mark.not_ucx
 def test_a_data_port_behind_a_firewall(pod, closing):
     report = complaint(closing(Proxy(pod, data=False)).address)
     assert "data port" in report

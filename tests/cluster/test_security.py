@@ -11,6 +11,8 @@ import time
 from pathlib import PurePosixPath
 
 import numpy as np
+import processes
+import psutil
 import pytest
 from coordination import PATIENCE
 from networks import Proxy
@@ -91,6 +93,7 @@ def test_the_token_reaches_neither_jobs_nor_logs(pod, load, caplog):
 
 
 @pytest.mark.parametrize("encrypt", [False, True])
+@pytest.mark.not_ucx
 def test_the_wire_never_shows_token_or_source_and_shows_batches_only_in_the_clear(
     pod, connect, load, closing, encrypt
 ):
@@ -105,6 +108,7 @@ def test_the_wire_never_shows_token_or_source_and_shows_batches_only_in_the_clea
     assert TOKEN.encode() not in proxy.to_worker + proxy.to_trainer
 
 
+@pytest.mark.not_ucx
 def test_under_encryption_a_changed_byte_never_reaches_the_trainer(pod, connect, audit, closing):
     def flip(chunk):
         if flipped or len(proxy.to_trainer) < 500_000 or len(chunk) < 4096:
@@ -118,6 +122,7 @@ def test_under_encryption_a_changed_byte_never_reaches_the_trainer(pod, connect,
     assert flipped
 
 
+@pytest.mark.not_ucx
 def test_in_the_clear_a_changed_pickle_is_never_loaded(pod, connect, load, closing):
     def forge(chunk):
         if forged or b"genuine" not in chunk:
@@ -130,6 +135,42 @@ def test_in_the_clear_a_changed_pickle_is_never_loaded(pod, connect, load, closi
     batches = list(load(source, 4, cluster=connect(closing(Proxy(pod, forge)))))
     assert forged
     assert_same(batches, list(load(source, 4, workers=0)))
+
+
+@pytest.mark.ucx
+def test_once_a_link_is_made_nobody_can_connect_to_ucx(pod, audit):
+    run = audit(pod.address)
+    run.take()
+    own = {pod.port, pod.listening["data_port"], pod.listening["metrics_port"]}
+    for pid in (pod.pid, *processes.receivers()):
+        listeners = [each.laddr for each in psutil.Process(pid).net_connections() if each.status == "LISTEN"]
+        opened_by_ucx = [address for address in listeners if address.port not in own]
+        assert opened_by_ucx
+        for address in opened_by_ucx:
+            with pytest.raises((TimeoutError, ConnectionRefusedError)):
+                socket.create_connection(tuple(address), 0.3).close()
+    run.take(20)
+
+
+@pytest.mark.ucx
+def test_a_pickle_that_changes_on_its_way_over_ucx_is_never_loaded(serve, load):
+    forger = """
+        import os, sys
+        if "worker" in sys.orig_argv:
+            from stoker_protocol.ucx.link import UcxLink
+
+            def forge(link, view, send=UcxLink.send):
+                if (at := bytes(view).find(b"genuine")) >= 0 and not os.path.exists("forged"):
+                    os.mkdir("forged")
+                    view[at : at + 7] = b"forgery"
+                send(link, view)
+
+            UcxLink.send = forge
+    """
+    worker = serve(files={"sitecustomize.py": forger})
+    source = Indexed(16, lambda i: (row(i), PurePosixPath(f"genuine-{i}" + "x" * 20_000)))
+    assert_same(list(load(source, 4, cluster=worker.address)), list(load(source, 4, workers=0)))
+    assert (worker.folder / "forged").exists()
 
 
 def zmtp_greeting(mechanism):

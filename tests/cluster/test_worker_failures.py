@@ -145,6 +145,7 @@ def test_workers_that_disagree_on_the_length_are_a_source_error(serve, connect, 
         assert str(1000 + worker.label) in str(caught.value).replace(",", "")
 
 
+@pytest.mark.not_ucx
 def test_connections_that_break_in_the_middle_of_a_batch_change_no_byte(pod, connect, audit, closing):
     def cut_short(chunk):
         if len(proxy.to_trainer) > (len(cuts) + 1) * 700_000 and len(cuts) < 2:
@@ -158,7 +159,10 @@ def test_connections_that_break_in_the_middle_of_a_batch_change_no_byte(pod, con
     assert len(cuts) == 2
 
 
-def test_a_cut_link_moves_the_work_and_a_mended_one_brings_it_back(serve, script, journal, closing):
+def test_a_cut_link_moves_the_work_and_a_mended_one_brings_it_back(
+    serve, script, journal, closing, monkeypatch
+):
+    monkeypatch.setenv("UCX_NET_DEVICES", "cable0,cable1,uplink")
     trainer, *hosts = (closing(Host()) for _ in range(3))
     steady, distant = workers = [
         serve(listen=f"tcp://{trainer.link(host, number)}:7070", prefix=host.prefix)

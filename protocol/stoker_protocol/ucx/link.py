@@ -9,6 +9,7 @@ trainer: open --- Hello ---> worker: accept
 import contextlib
 import functools
 import itertools
+import re
 import secrets
 from collections import deque
 from collections.abc import Callable
@@ -22,6 +23,8 @@ from stoker_protocol.ucx.library import Context, UcxError
 from stoker_protocol.wire import UcxEnd
 
 _GREETING = 64 << 10  # large enough to go the way of batches, so that all their connections are made
+# With these, a peer on this machine reaches into this process itself, and may do so when it thaws.
+_BY_ADDRESS = re.compile("cma|knem|xpmem|unknown")
 _EAGER_TURNS = 16
 _BUSY_SECONDS = 0.001
 
@@ -50,6 +53,7 @@ class UcxLink:
         self._requests: deque[tuple[Any, memoryview, Action]] = deque()
         self._own_tags = self._peers_tags = itertools.count()
         self._idle_turns = 0
+        self._way = "unknown"
 
     def open(self, opened: Callable[[UcxEnd], None], *, needs_rdma: bool) -> None:
         """The trainer's first step."""
@@ -118,8 +122,8 @@ class UcxLink:
         def linked() -> None:
             assert self._gate
             self._gate.admit(())
-            way = library.transports_of(self._endpoint)
-            self._tell(lambda: then(way))
+            self._way = library.transports_of(self._endpoint)
+            self._tell(lambda: then(self._way))
 
         assert self._gate
         self._gate.admit(peer.hosts)
@@ -166,9 +170,8 @@ class UcxLink:
         if self._worker is None or self._gate is None:
             return
         self._lane.loop.forget(self._worker.epoll_file_descriptor)
-        # A peer on this machine reads and writes by address, and may do so when it thaws.
-        views = [view for _, view, _ in self._requests]
-        for view in views:
+        views = [view for _, view, _ in self._requests]  # mapped until UCX has let go of them
+        for view in views if _BY_ADDRESS.search(self._way) else ():
             shared_memory.bar(view)
         with contextlib.suppress(Exception):
             if self._endpoint:

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ADDRESS",
         help="default: STOKER_ADDRESS",
     )
+    add("--transport", choices=("auto", "zmq", "ucx"), default="auto", help="how batches travel")
     add("--encrypt", action="store_true", help="encrypt batches too")
     add("--timeout", type=float, default=10, metavar="S", help="how long to wait for workers (default: 10)")
 
@@ -35,17 +36,18 @@ def run(args: argparse.Namespace) -> int:
         if args.address is None:
             raise ValueError("ADDRESS is missing, and STOKER_ADDRESS is not set")
         options = {"encrypt": args.encrypt, "timeout": args.timeout, "outage_timeout": args.timeout}
-        target = target_of("ADDRESS", args.address, **options)
+        target = target_of("ADDRESS", args.address, transport=args.transport, **options)
     except ValueError as error:
         args.parser.error(str(error))
     with Cluster(target) as cluster:
         answer = cluster._errand("workers")
         workers, problems = workers_in(answer), list(answer.problems)
+        ways = {pod.address: pod.way.replace("zmq", "zmq, encrypted", args.encrypt) for pod in answer.pods}
         for worker in workers:
             _describe(worker)
             try:
                 if not worker.draining:
-                    print(f"  {_try_batches(worker, target)}", flush=True)
+                    print(f"  {_try_batches(worker, target)} over {ways[worker.address]}", flush=True)
             except stoker.StokerError as error:
                 problems.append(f"worker {worker.address} answers, but gives no batch: {error}")
     for problem in problems:
@@ -86,8 +88,5 @@ def _try_batches(worker: WorkerInfo, target: Target) -> str:
         finally:
             with contextlib.suppress(stoker.StokerError):
                 alone.evict(source)
-    transport = (
-        "shared memory" if worker.address.startswith("ipc:") else "zmq" + ", encrypted" * settings.encrypt
-    )
     rate = f"{size / elapsed / 1e6:,.0f} MB/s"
-    return f"first batch of a cold job in {first:.2f} s; bandwidth {rate} over {transport}"
+    return f"first batch of a cold job in {first:.2f} s; bandwidth {rate}"
