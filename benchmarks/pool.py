@@ -107,12 +107,20 @@ class Pool(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def warm_loader(
-        self, workers: Sequence[Worker], source: Any, batch_size: int, encrypt: bool = False, **options: Any
+        self,
+        workers: Sequence[Worker],
+        source: Any,
+        batch_size: int,
+        encrypt: bool = False,
+        transport: str = "zmq",
+        **options: Any,
     ) -> Iterator[Any]:
         """A loader on `workers`, opened once its job is set up on every one of them."""
         import stoker
 
-        with stoker.connect(address_of(workers), token=self.token, encrypt=encrypt) as cluster:
+        with stoker.connect(
+            address_of(workers), token=self.token, encrypt=encrypt, transport=transport
+        ) as cluster:
             wait_for("all workers to answer", lambda: len(cluster.workers()) == len(workers))
             cluster.warm(source)
             with stoker.Loader(source, batch_size, cluster=cluster, **options) as loader:
