@@ -48,6 +48,17 @@ ports:
   # /metrics, /healthz and /readyz.
   metrics: 7072
 
+# For UCX over RDMA, with the image of docker/rdma: see docs/transports.md.
+rdma:
+  # From the device plugin, such as {rdma/hca: 1}. They are added to `resources`.
+  resources: {}
+  # Adds the capability, which the `baseline` Pod Security level forbids. It takes effect only as root.
+  ipcLock: false
+  # Secondary networks: NetworkAttachmentDefinitions for Multus, as "name" or "namespace/name".
+  networks: []
+  # Variables, such as {UCX_NET_DEVICES: "mlx5_0:1"}.
+  ucx: {}
+
 # The name of your own Secret with the token. If empty, the chart makes one and keeps it across upgrades.
 # Set it under Argo CD, and wherever else `helm template` renders the chart: each render would make a new token.
 existingSecret: ""

@@ -4,7 +4,28 @@
 {{- range .Values.volumeMounts }}{{ $_ := unset $scratch (clean .mountPath) }}{{ end -}}
 {{- /* USER is for libraries that ask for the name of a uid that the image does not know. */ -}}
 {{- $env := dict "HOME" "/home/stoker" "USER" "stoker" -}}
+{{- $rdma := .Values.rdma | default dict -}}
+{{- range $name, $value := $rdma.ucx }}
+{{- $_ := set $env $name (kindIs "string" $value | ternary $value (int64 $value)) }}
+{{- end -}}
 {{- range .Values.env }}{{ $_ := unset $env .name }}{{ end -}}
+{{- $annotations := deepCopy (.Values.podAnnotations | default dict) -}}
+{{- with $rdma.networks }}
+{{- if hasKey $annotations "k8s.v1.cni.cncf.io/networks" }}
+{{- fail "rdma.networks and podAnnotations both name secondary networks: list them all in one of the two" }}
+{{- end }}
+{{- $_ := set $annotations "k8s.v1.cni.cncf.io/networks" (join "," .) }}
+{{- end -}}
+{{- $resources := deepCopy (.Values.resources | default dict) -}}
+{{- with $rdma.resources }}
+{{- $_ := set $resources "limits" (merge dict . ($resources.limits | default dict)) }}
+{{- end -}}
+{{- $security := deepCopy (.Values.securityContext | default dict) -}}
+{{- if $rdma.ipcLock }}
+{{- $capabilities := $security.capabilities | default dict }}
+{{- $_ := set $capabilities "add" (append ($capabilities.add | default list) "IPC_LOCK" | uniq) }}
+{{- $_ := set $security "capabilities" $capabilities }}
+{{- end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -27,7 +48,7 @@ spec:
       labels:
         {{- /* Without the chart's version, so that a new one does not by itself cost the warm jobs. */}}
         {{- merge dict $selector (.Values.podLabels | default dict) (.Values.commonLabels | default dict) | toYaml | nindent 8 }}
-      {{- with .Values.podAnnotations }}
+      {{- with $annotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -81,7 +102,7 @@ spec:
               value: /etc/stoker/token
             {{- range $name, $value := $env }}
             - name: {{ $name }}
-              value: {{ $value }}
+              value: {{ quote $value }}
             {{- end }}
             {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}
@@ -100,11 +121,11 @@ spec:
             {{- merge (dict "httpGet" (dict "path" $path "port" "metrics")) (get $.Values $probe | default dict) | toYaml | nindent 12 }}
           {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
-          {{- with .Values.resources }}
+          {{- with $resources }}
           resources:
             {{- toYaml . | nindent 12 }}
           {{- end }}
-          {{- with .Values.securityContext }}
+          {{- with $security }}
           securityContext:
             {{- toYaml . | nindent 12 }}
           {{- end }}
