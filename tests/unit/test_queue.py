@@ -2,22 +2,24 @@
 
 import itertools
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stoker_protocol.messages import Task
 from stoker_protocol.orders import Mark, Read, Span
-from stoker_worker.queue import PATIENCE_SECONDS, Queue
+from stoker_worker.queue import MOST_DOUBLINGS, PATIENCE_SECONDS, Queue
 from unit import simulation
 
-ids = itertools.count()
+ids = defaultdict(itertools.count)  # by feed, as each scheduler numbers its own
 
 
 def task(feed, number, *, seconds=None, stream=None):
     order = Span(0, 0, 1) if stream is None else Read(0, 1, stream, Mark())
-    return Task(next(ids), feed, number, simulation.settings().recipe, order, 0, 1, None, None, None, seconds)
+    return Task(
+        next(ids[feed]), feed, number, simulation.settings().recipe, order, 0, 1, None, None, None, seconds
+    )
 
 
 def queue_of(*limits):
@@ -98,7 +100,7 @@ def test_every_task_runs_once_within_the_limits(limits, seed):
         task(chance.randrange(len(limits)), n, seconds=chance.choice(costs), stream=chance.choice(streams))
         for n in range(60)
     ]
-    expected, finished, held = sorted(each.id for each in waiting), [], {}
+    expected, finished, held = sorted((each.feed, each.id) for each in waiting), [], {}
     while len(finished) < len(expected):
         if waiting and (not held or chance.random() < 0.5):
             queue.submit(waiting.pop(0))
@@ -110,8 +112,9 @@ def test_every_task_runs_once_within_the_limits(limits, seed):
             queue.add_executor(executor, executor // 10)
         else:
             executor = chance.choice(list(held))
-            finished.append(queue.finish(executor, 0.01).id)
-            assert held[executor].pop(0).id == finished[-1]
+            each = queue.finish(executor, 0.01)
+            finished.append((each.feed, each.id))
+            assert held[executor].pop(0) is each
             held = {other: tasks for other, tasks in held.items() if tasks}
         for executor, each in queue.assign(0):
             assert executor // 10 == each.feed
@@ -131,3 +134,66 @@ def test_an_owner_gains_nothing_by_opening_more_feeds():
         running += queue.assign(0)
         spent[queue.finish(running.pop()[0], 0.01).feed] += 1
     assert [round(spent[feed], -1) for feed in range(4)] == [100, 100, 100, 300]
+
+
+def shares(queue, strides, turns):
+    """Feed n sends this worker one of every `strides[n]` tasks. Returns how many of each have run."""
+    counts = Counter()
+
+    def submit(feed):
+        for _ in range(strides[feed]):
+            each = task(feed, 0, seconds=0.1)
+        queue.submit(each)
+
+    for feed in [*range(len(strides))] * 2:
+        submit(feed)
+    for _ in range(turns):
+        ((executor, each),) = queue.assign(0)
+        queue.finish(executor, 0.1)
+        counts[each.feed] += 1
+        submit(each.feed)
+    for feed in range(len(strides)):
+        queue.cancel(feed)
+    return counts
+
+
+def test_a_trainer_that_gets_more_elsewhere_gets_less_here_until_that_ends():
+    queue = queue_of(1, 1)
+    counts = shares(queue, (3, 1), 600)
+    assert counts[1] > 3 * counts[0]
+    shares(queue, (1, 1), 600)
+    assert abs(shares(queue, (1, 1), 200)[0] - 100) < 5
+
+
+def test_trainers_that_get_as_much_elsewhere_come_out_even_in_all():
+    counts = shares(queue_of(1, 1), (8, 16), 600)
+    assert 0.9 < 8 * counts[0] / (16 * counts[1]) < 1.15
+
+
+def test_no_lead_elsewhere_shuts_a_trainer_out():
+    counts = shares(queue_of(1, 1), (500, 1), 340)
+    assert counts[0] >= 340 / (1 + 4**MOST_DOUBLINGS) - 1
+
+
+def test_a_feed_owes_nothing_for_the_time_that_it_was_alone():
+    queue = queue_of(1, 1)
+    shares(queue, (1,), 100)
+    queue.submit(task(1, 0))
+    assert abs(shares(queue, (1, 1), 100)[0] - 50) < 3
+
+
+def test_feeds_that_wait_their_turn_stay_within_the_budget():
+    queue, running = queue_of(*[1] * 6), []
+    for number, feed in itertools.product(range(20), range(6)):
+        queue.submit(task(feed, number))
+    for step in range(60):
+        running += queue.assign(step * PATIENCE_SECONDS / 2)
+        assert len(running) == 1
+        queue.finish(running.pop()[0], PATIENCE_SECONDS / 2)
+
+
+def test_each_further_executor_over_the_budget_takes_twice_as_long():
+    queue = queue_of(*[1] * 4)
+    for feed in range(4):
+        queue.submit(task(feed, 0))
+    assert [step for step in range(20) if queue.assign(step * PATIENCE_SECONDS)] == [0, 1, 3, 7]

@@ -1,6 +1,10 @@
 """Which executor runs which task next. A pure state machine: events in, assignments out, no clock of its own.
 
 Each feed has a lane of tasks, oldest batch first. The owner that has used the least executor time goes first.
+
+That alone would make a trainer's share depend on how crowded the pods of its subset are. So time here counts
+for more, the more that an owner has had on other workers than its rivals have. A loader numbers its tasks in
+sequence, and the numbers that never come here tell how much that is.
 """
 
 import heapq
@@ -15,9 +19,16 @@ from stoker_protocol.orders import Read
 # each, and keeps anything slower free to go to whichever executor is first.
 PIPELINE_SECONDS = 0.012
 PIPELINE_TASKS = 16
-# A lane that has been shut out for this long may run one executor over the budget, so that another
-# loader's stuck samples cannot stop it.
+# A lane that has been shut out for this long, while no executor came free, may run one over the budget, so
+# that another loader's stuck samples cannot stop it. Each further one takes twice as long.
 PATIENCE_SECONDS = 1.0
+# A lead elsewhere of this many tasks for each executor here doubles a lane's weight. A trainer has about that
+# much out on 16 pods, and with less, weights would swing before their effect could be seen.
+_DOUBLING_TASKS = 16
+_LEAST_TASK_SECONDS = 0.05
+MOST_DOUBLINGS = 2  # either way
+# A lead fades over this many times that work here, or one that has stopped growing would count for ever.
+_FADING = 4
 
 
 @dataclass(eq=False)
@@ -39,7 +50,11 @@ class _Lane:
     owner: Hashable = None
     spent: float = 0.0  # by it, and while it had work by its owner's other lanes
     own: float = 0.0  # by it alone, which decides among the lanes of one owner
+    last_task: Task | None = None
+    elsewhere: float = 0.0  # its owner's seconds on other workers, from an arbitrary start
+    weight: float = 1.0  # of a second here
     shut_out_since: float | None = None
+    excused: bool = False  # it may run one executor over the budget
 
 
 class Queue:
@@ -50,6 +65,7 @@ class Queue:
         self._seats: dict[int, _Seat] = {}
         self._pools: dict[Hashable, list[_Seat]] = {}
         self._budget = 0
+        self._moved_at: float | None = None  # when a lane last had a chance; None for just now
 
     def add_feed(self, feed: int, job: Hashable, limit: int, owner: Hashable = None) -> None:
         self._lanes[feed] = _Lane(job, limit, owner=owner)
@@ -85,10 +101,13 @@ class Queue:
 
     def submit(self, task: Task) -> None:
         lane = self._lanes[task.feed]
+        busy = [other for other in self._lanes.values() if other.waiting or other.running]
+        if task.seconds is not None and (lane.last_task is None or task.id > lane.last_task.id):
+            self._weigh(lane, task, busy)
         if not lane.waiting and not lane.running:
             # Time spent idle is no credit.
-            busy = [other for other in self._lanes.values() if other.waiting or other.running]
-            lane.spent = max(lane.spent, min([other.spent for other in busy], default=0.0))
+            most = max([other.spent for other in self._lanes.values()])
+            lane.spent = max(lane.spent, min([other.spent for other in busy], default=most))
             lane.own = max(
                 lane.own, min([other.own for other in busy if other.owner == lane.owner], default=0.0)
             )
@@ -99,7 +118,7 @@ class Queue:
         lane = self._lanes[feed]
         tasks = [task for _, _, task in lane.waiting]
         lane.waiting.clear()
-        lane.shut_out_since = None
+        lane.shut_out_since, lane.excused = None, False
         return tasks
 
     def finish(self, executor: int, seconds: float) -> Task:
@@ -107,14 +126,13 @@ class Queue:
         seat = self._seats[executor]
         task = seat.tasks.popleft()
         if lane := self._lanes.get(task.feed):
-            lane.spent += seconds
-            if lane.owner is not None:
-                for other in self._lanes.values():
-                    if other.owner == lane.owner and other is not lane and (other.waiting or other.running):
-                        other.spent += seconds
+            for each in self._with_siblings(lane):
+                each.spent += seconds * lane.weight
             lane.own += seconds
             if not seat.tasks:
                 lane.running.remove(seat)
+                if not lane.excused:
+                    self._moved_at = None
         return task
 
     def running(self, executor: int) -> Task | None:
@@ -137,6 +155,10 @@ class Queue:
     def assign(self, now: float) -> list[tuple[int, Task]]:
         """Call it after any event, and now and then while tasks run."""
         assigned: list[tuple[int, Task]] = []
+        if self._moved_at is None:
+            self._moved_at = now
+            for lane in self._lanes.values():
+                lane.excused = False
         lanes = [lane for lane in self._lanes.values() if lane.waiting]
         if len(lanes) > 1:
             least: dict[Hashable, float] = {}
@@ -149,20 +171,46 @@ class Queue:
             pool = self._pools.get(lane.job, [])
             before = len(lane.running)
             room = min(lane.limit - before, free)
-            if (
-                not before
-                and lane.shut_out_since is not None
-                and now - lane.shut_out_since >= PATIENCE_SECONDS
-            ):
-                room = max(room, 1)
-            self._fill(lane, pool, room, not contended, assigned)
+            if not before and room <= 0 and lane.shut_out_since is not None:
+                waited = now - max(lane.shut_out_since, self._moved_at)
+                if not lane.excused and waited >= PATIENCE_SECONDS * 2**-free:
+                    lane.excused, self._moved_at = True, now
+                room = int(lane.excused)
+            if room > 0 or not contended:
+                self._fill(lane, pool, room, not contended, assigned)
             free -= len(lane.running) - before
             contended = contended or bool(lane.waiting and pool and len(lane.running) < lane.limit)
             if lane.running and free >= 0:
-                lane.shut_out_since = None
+                lane.shut_out_since, lane.excused = None, False
             elif lane.shut_out_since is None and not lane.running:
                 lane.shut_out_since = now
         return assigned
+
+    def _with_siblings(self, lane: _Lane) -> list[_Lane]:
+        """It, and its owner's other lanes that have work."""
+        lanes = self._lanes.values() if lane.owner is not None else [lane]
+        return [o for o in lanes if o is lane or (o.owner == lane.owner and (o.waiting or o.running))]
+
+    def _weigh(self, lane: _Lane, task: Task, busy: list[_Lane]) -> None:
+        last, lane.last_task = lane.last_task, task
+        rivals = [other for other in busy if other.last_task and other is not lane]
+        if not rivals:
+            lane.weight = 1.0
+            return
+        known = sorted([other.elsewhere for other in rivals])
+        usual = (known[len(known) // 2] + known[~(len(known) // 2)]) / 2  # the median
+        gained = (task.id - last.id - 1) * (task.seconds or 0) if last else 0.0
+        for each in self._with_siblings(lane):
+            each.elsewhere += gained
+        # What is known of the rivals is older, by half such a step.
+        usual += gained / 2
+        if last is None:
+            lane.elsewhere = usual
+        seconds = sum([o.last_task.seconds or 0 for o in (lane, *rivals) if o.last_task]) / (len(rivals) + 1)
+        doubling = _DOUBLING_TASKS * self._budget * max(seconds, _LEAST_TASK_SECONDS)
+        lead = max(-MOST_DOUBLINGS, min((lane.elsewhere - usual) / doubling, MOST_DOUBLINGS))
+        lead *= max(0.0, 1 - (task.seconds or 0) / (_FADING * doubling))
+        lane.elsewhere, lane.weight = usual + lead * doubling, 2**lead
 
     def _fill(
         self, lane: _Lane, pool: list[_Seat], room: int, pipeline: bool, assigned: list[tuple[int, Task]]
