@@ -158,3 +158,28 @@ def test_a_task_is_sent_again_when_both_of_its_transfers_have_failed():
     router.set_quiet("a", False)
     router.remove("b")
     assert routed(router) == [("a", 0)]
+
+
+def test_a_task_is_not_late_for_waiting_as_long_as_the_others_did():
+    router, wait = router_of(a=1, b=1), 3 * LATE_SECONDS
+    for number in range(40):
+        router.submit(task(number))
+        ((pod, _),) = routed(router, number * wait)
+        router.answered(pod, number)
+        router.finished(number, (number + 1) * wait)
+    router.submit(task(40))
+    assert routed(router, 40 * wait) == [("a", 40)]
+    assert routed(router, 42 * wait) == []
+    assert routed(router, 50 * wait) == [("b", 40)]
+
+
+def test_the_oldest_task_is_the_first_of_the_oldest_batch_that_is_still_out():
+    router = router_of(a=4)
+    for task_id, (number, first) in enumerate([(2, 0), (1, 1), (1, 0)]):
+        router.submit(task(task_id, number=number, rows=(first, first + 1), size=2))
+    routed(router)
+    for task_id in (2, 1, 0):
+        assert router.oldest()[0].id == task_id
+        router.answered("a", task_id)
+        router.finished(task_id, 0.0)
+    assert router.oldest() is None

@@ -173,3 +173,18 @@ def test_a_slot_that_may_still_be_written_is_never_used_again(tuning, length, mi
             batches.append(taken)
     expected = chunks(list(range(length)), tuning["batch_size"], tuning["drop_last"])
     assert [samples for _, samples in batches if samples] == expected
+
+
+def test_a_task_s_expected_cost_rides_out_a_slow_sample_and_follows_a_change():
+    world = indexed(10_000, batch_size=1, prefetch=1)
+
+    def expected_after(seconds, times):
+        world.seconds = seconds
+        for _ in range(times):
+            world.finish(0)
+            world.take()
+        return world.tasks[0].seconds
+
+    assert expected_after(0.1, 20) == pytest.approx(0.1)
+    assert expected_after(0.5, 1) < 0.13
+    assert expected_after(0.001, 30) < 0.005

@@ -13,20 +13,26 @@ _PICKLE_BYTES = 4096
 _CHEAP_BYTES = 128 << 20
 _CHEAP_BATCHES = 64
 MAX_WINDOW = 1024
+# The mean cost is of so many tasks. It starts again when the last few differ from it by this factor.
+_MEAN_TASKS = 16
+_CHANGE = 5
 
 
 class Forecast:
     def __init__(self, settings: Settings) -> None:
         self.workers = self.largest_pod = settings.workers
         self._prefetch = settings.prefetch
-        self._widened = 0
+        self._widened = self._timed = 0
         self._seen: Layout | None = None
         self._row_bytes: dict[Form, float] = {}
         self.row_seconds: float | None = None
+        self.mean_row_seconds = self.task_seconds = 0.0  # steadier, since workers share their time by it
+        self.worked = 0.0  # executors' seconds, in all
         self.layout: Layout | None = None
         self.window = settings.first_window
 
     def learn(self, task: Task, done: Done) -> None:
+        self.worked += done.seconds
         if done.form is Form.ROWS:
             self._seen = task.layout
         elif done.layout is not None:
@@ -41,6 +47,14 @@ class Forecast:
             seconds = done.seconds / (task.stop - task.first)
             before = seconds if self.row_seconds is None else self.row_seconds
             self.row_seconds = before + (seconds - before) / 4
+            self._learn_mean(seconds, self.row_seconds)
+            self.task_seconds = self.mean_row_seconds * (task.stop - task.first)
+
+    def _learn_mean(self, seconds: float, of_late: float) -> None:
+        self._timed = min(self._timed + 1, _MEAN_TASKS)
+        self.mean_row_seconds += (seconds - self.mean_row_seconds) / self._timed
+        if not self.mean_row_seconds / _CHANGE <= of_late <= self.mean_row_seconds * _CHANGE:
+            self.mean_row_seconds, self._timed = of_late, 1
 
     def spare(self, form: Form, rows: int) -> int:
         """The bytes to reserve for a blob; 0 for one that will fit its message."""

@@ -271,7 +271,7 @@ class Scheduler:
 
     def _task(self, batch: Batch, order: Order, first: int, stop: int, spare: Slot | None) -> Task:
         per_row = self.forecast.row_seconds
-        seconds = None if per_row is None else per_row * (stop - first)
+        seconds = None if per_row is None else self.forecast.mean_row_seconds * (stop - first)
         head = next(self._task_ids), self._feed, batch.number, self._settings.recipe
         brisk = per_row is not None and per_row < _BRISK_SECONDS and self._may_be_brisk and order.rows >= 256
         return Task(*head, order, first, stop, batch.layout, batch.slot, spare, seconds, None, brisk)

@@ -1,16 +1,16 @@
 """The pods of one cluster. Only those that some user wants are dialled."""
 
+import functools
 import time
 from collections.abc import Iterable
 from typing import Protocol
-
-import xxhash
 
 from stoker.receiver.messages import ClusterSettings
 from stoker.receiver.remote.dns_finder import DnsFinder
 from stoker.receiver.remote.finding import Finder, Finding
 from stoker.receiver.remote.line import Problem
 from stoker.receiver.remote.pod import Pod
+from stoker.receiver.remote.ranking import Ranking
 from stoker_protocol import addresses
 from stoker_protocol.addresses import Place
 from stoker_protocol.loop import Loop
@@ -33,11 +33,11 @@ class User(Protocol):
         """None if the list of places has."""
 
 
+_ranking = functools.lru_cache(4)(Ranking)
+
+
 def subset(places: list[Place], salt: str, size: int) -> list[Place]:
-    """Rendezvous hashing: a pod that comes or goes changes at most one choice of each trainer."""
-    if len(places) <= size:
-        return places
-    return sorted(places, key=lambda place: xxhash.xxh64_intdigest(f"{salt} {place}".encode()))[:size]
+    return places if len(places) <= size else _ranking(salt).best(places, size)
 
 
 def _finder_for(address: str) -> Finder | None:

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from stoker.receiver.remote import members
 from stoker.receiver.remote.blame import blamed
+from stoker.receiver.remote.demand import Demand
 from stoker.receiver.remote.members import Members
 from stoker.receiver.remote.pod import Pod, Tenant
+from stoker.receiver.remote.ranking import Ranking
 from stoker.receiver.remote.router import Router
 from stoker.receiver.scheduler import Scheduler
 from stoker_protocol import wire
@@ -19,7 +21,6 @@ from stoker_protocol.messages import Broken, Fault, Notice, Ready, SourceInfo
 # A job that was ready and then broke, as when its template was killed, is set up again this often.
 _REOPENINGS = 2
 _REMIND_SECONDS = 60.0
-_STARVED_SECONDS = 2.0
 _RETRY_SECONDS = 300.0  # of a set-up that failed on one pod while others serve
 
 
@@ -46,6 +47,7 @@ class Roster:
         rank: int,
         open_feed: Callable[[Pod], int],
         tell: Callable[[Notice | Broken], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.leases: dict[Pod, Lease] = {}
         self.has_local = False  # executors on this machine serve too
@@ -56,27 +58,37 @@ class Roster:
         self._rank = rank
         self._open_feed = open_feed
         self._tell = tell
+        self._clock = clock
         self._first: tuple[object, SourceInfo] | None = None
         self._served: set[Place] = set()  # where the job has been ready, and has not failed since
         self._warned: set[tuple[Place, str]] = set()
         self._outage_since: float | None = None
         self._remind_at = 0.0
-        self._fed_at = time.monotonic()
+        self._ranking: Ranking | None = None
+        self._demand = Demand(clock())
 
     def chosen(self, places: list[Place]) -> list[Place]:
-        manifest = self._tenant.parcel.manifest
-        if manifest is None and len(places) > self.size:
-            return []
-        return members.subset(places, f"{manifest and manifest.digest()} {self._rank}", self.size)
+        return self._best(places, self.size)
 
     def resize(self, scheduler: Scheduler | None, router: Router) -> None:
-        """Call it now and then. A trainer that goes on starving gets twice as many pods."""
-        now = time.monotonic()
-        if scheduler is not None and not scheduler.starved:
-            self._fed_at = now
-        elif now - self._fed_at > _STARVED_SECONDS and self.size < len(self._cluster.places):
-            warming = any(not lease.ready and not lease.fault for lease in self.leases.values())
-            self._fed_at, self.size = now, self.size * (1 if warming else 2)
+        """Call it at even intervals. It doubles or halves the subset, as the trainer's demand says."""
+        places, executors = self._cluster.places, router.capacity()[0]
+        warming = sum(not lease.ready and not lease.fault for lease in self.leases.values())
+        starting = not executors and (warming or self._tenant.parcel.manifest is None)
+        use = self._demand.look(
+            self._clock(),
+            scheduler.forecast.worked if scheduler else 0.0,
+            starved=not starting and (scheduler is None or scheduler.starved),
+            task_seconds=scheduler.forecast.task_seconds if scheduler and executors else 0.0,
+        )
+        if use is None or starting:
+            return
+        if use.outgrows(executors):
+            # In a large subset some pod is always new.
+            if self.size < len(places) and 8 * warming <= len(self.leases):
+                self.size *= 2
+        elif self.size > members.FIRST_SUBSET and use.fits(self._executors_among_best(self.size // 2)):
+            self.size //= 2
 
     def open_where_due(self) -> None:
         for place in self.chosen(self._cluster.places) if self._tenant.parcel.manifest else ():
@@ -90,7 +102,7 @@ class Roster:
         """Whether it agrees with the others."""
         if isinstance(where, Pod):
             lease = self.leases[where]
-            lease.ready, lease.fault, lease.ready_at = True, None, time.monotonic()
+            lease.ready, lease.fault, lease.ready_at = True, None, self._clock()
             self._served.add(where.place)
         first, info = self._first = self._first or (where, ready.info)
         if ready.info != info:
@@ -102,7 +114,7 @@ class Roster:
         lease = self.leases[pod]
         pod.close_feed(lease.feed)
         self._served.discard(pod.place)
-        if time.monotonic() - lease.ready_at > _RETRY_SECONDS:
+        if self._clock() - lease.ready_at > _RETRY_SECONDS:
             lease.reopened = 0
         if lease.ready and lease.reopened < _REOPENINGS:
             self._tell(
@@ -116,7 +128,7 @@ class Roster:
 
     def judge(self, *, serving: bool) -> None:
         """Call it after any change, and now and then. `serving` is whether any executor takes tasks."""
-        cluster, now = self._cluster, time.monotonic()
+        cluster, now = self._cluster, self._clock()
         failed = {pod: lease.fault for pod, lease in self.leases.items() if lease.fault}
         warming = any(not (lease.ready or lease.fault or pod.quiet) for pod, lease in self.leases.items())
         unopened = self._tenant.parcel.manifest is None and cluster.ever_up
@@ -140,6 +152,21 @@ class Roster:
             self._remind_at = now + _REMIND_SECONDS
             reason = cluster.failure("has no worker").fault.summary
             self._tell(Notice(logging.WARNING, f"waits for up to {limit:g} s, since {reason}"))
+
+    def _best(self, places: list[Place], size: int) -> list[Place]:
+        if len(places) <= size:
+            return places
+        if self._ranking is None and (manifest := self._tenant.parcel.manifest):
+            self._ranking = Ranking(f"{manifest.digest()} {self._rank}")
+        return self._ranking.best(places, size) if self._ranking else []
+
+    def _executors_among_best(self, size: int) -> int:
+        wanted = set(self._best(self._cluster.places, size))
+        return sum(
+            lease.welcome.executors
+            for pod, lease in self.leases.items()
+            if lease.ready and pod.place in wanted and not (pod.quiet or pod.draining)
+        )
 
     def _reopen(self, pod: Pod, lease: Lease) -> None:
         if self.leases.get(pod) is lease:

@@ -15,6 +15,8 @@ from stoker_protocol.orders import Read
 # The oldest task goes to a second pod once it has taken this long, and this many times its expected time.
 LATE_SECONDS = 1.0
 LATE_FACTOR = 6
+# And this many times what tasks have taken of late, with their wait behind other trainers'.
+_TURNAROUND_FACTOR = 5
 # How long a pod is passed over after another has beaten it to such a task.
 BENCH_SECONDS = 10.0
 # Work to queue on a pod behind what it is running, to cover the round trip.
@@ -61,11 +63,13 @@ class Router:
         self._seats: dict[Hashable, _Seat] = {}
         self._entries: dict[int, _Entry] = {}  # the tasks that the scheduler waits for
         self._waiting: list[tuple[int, int]] = []
+        self._by_age: list[tuple[int, int, int]] = []  # a heap, in which tasks linger after their end
         self._batch_seats: dict[int, _Seat] = {}  # of batches whose samples are held
         self._stream_seats: dict[int, _Seat] = {}
         self._held: dict[tuple[int, int], tuple[_Seat, int]] = {}  # by batch and slot: the pod and the task
         self._abandoned: list[Abandoned] = []
         self._depth = 1  # tasks for each executor
+        self._turnaround = 0.0
 
     def add(self, pod: Hashable, executors: int, *, direct: bool) -> None:
         self._seats[pod] = _Seat(pod, executors, direct)
@@ -126,6 +130,7 @@ class Router:
             ahead = min(2 + int(_AHEAD_SECONDS / (task.seconds + 1e-6)), 32)
             self._depth = 1 if task.seconds > _SLOW_SECONDS else ahead
         self._entries[task.id] = _Entry(task)
+        heapq.heappush(self._by_age, (task.number, task.first, task.id))
         self._queue(self._entries[task.id])
 
     def cancel(self) -> list[int]:
@@ -172,6 +177,8 @@ class Router:
         assert seat is not None
         if held and entry.task.spare:
             self._held[entry.task.number, entry.task.spare.offset] = seat, task
+        if len(entry.seats) == 1:
+            self._turnaround += (now - entry.sent_at - self._turnaround) / 16
         if entry.late and entry.seats[0] is not seat:
             entry.seats[0].benched_until = now + BENCH_SECONDS
 
@@ -262,18 +269,22 @@ class Router:
         return {at: self._held[task.number, at] for at in offsets if (task.number, at) in self._held}
 
     def _note_lateness(self, now: float, seats: list[_Seat]) -> None:
-        entry = self._oldest() if len(seats) > 1 else None
-        if entry is None or entry.late or entry.arriving_from or len(entry.seats) != 1:
+        entry = self._oldest()
+        if entry is None or len(seats) < 2 or entry.late or entry.arriving_from or len(entry.seats) != 1:
             return
         task = entry.task
         if task.seconds is None or entry.seats[0].direct or isinstance(task.order, Read):
             return
-        if now - entry.sent_at > max(LATE_SECONDS, LATE_FACTOR * task.seconds):
+        if now - entry.sent_at > max(
+            LATE_SECONDS, LATE_FACTOR * task.seconds, _TURNAROUND_FACTOR * self._turnaround
+        ):
             entry.late = True
             self._queue(entry)
 
     def _oldest(self) -> _Entry | None:
-        return min(self._entries.values(), key=lambda e: (e.task.number, e.task.first), default=None)
+        while self._by_age and self._by_age[0][2] not in self._entries:
+            heapq.heappop(self._by_age)
+        return self._entries[self._by_age[0][2]] if self._by_age else None
 
     def _queue(self, entry: _Entry) -> None:
         if not entry.queued:

@@ -1,0 +1,52 @@
+"""What a trainer has had from its pods of late, and so whether it needs more of them or fewer. No I/O.
+
+More pods help a starved trainer only if it gets a good part of those that it has. Where it gets little, they
+are shared with many others or something else is the limit, and widening would only warm its job everywhere.
+"""
+
+from typing import NamedTuple
+
+STARVED_SECONDS = 2.0
+# Longer, so that a pause for a checkpoint costs few pods.
+FED_SECONDS = 30.0
+# Shares of the executors' time. Once pods have four trainers each, 98% of a pool is in somebody's subset.
+_WIDEN_ABOVE = 0.25
+_NARROW_BELOW = 0.2  # of the pods that would stay
+# Work is counted as tasks end, so a share means little over less time than this many of them take.
+_TASKS = 8
+
+
+class Use(NamedTuple):
+    starved: bool  # at least half of the time
+    executors: float  # busy for this trainer, on average
+
+    def outgrows(self, executors: int) -> bool:
+        return self.starved and self.executors >= _WIDEN_ABOVE * executors
+
+    def fits(self, executors: int) -> bool:
+        return self.executors < _NARROW_BELOW * executors
+
+
+class Demand:
+    """`worked` is the executors' seconds that the trainer has had in all."""
+
+    def __init__(self, now: float) -> None:
+        self._begin(now, 0.0)
+
+    def look(self, now: float, worked: float, *, starved: bool, task_seconds: float) -> Use | None:
+        """Call it at even intervals. Now and then it sums up the time since it last did."""
+        if starved and not self._starved:
+            self._begin(now, worked)  # a long time of plenty must not hide this
+        self._looks += 1
+        self._starved += starved
+        starved, seconds = 2 * self._starved >= self._looks, now - self._began
+        if seconds < max(STARVED_SECONDS if self._starved else FED_SECONDS, _TASKS * task_seconds):
+            return None
+        use = Use(starved, (worked - self._worked) / seconds)
+        mixed = self._starved and not starved
+        self._begin(now, worked)
+        return None if mixed else use
+
+    def _begin(self, now: float, worked: float) -> None:
+        self._began, self._worked = now, worked
+        self._looks = self._starved = 0
