@@ -1,0 +1,180 @@
+"""A trainer: the product's scheduler, router and roster, joined as a fleet and an intake join them."""
+
+from collections import deque
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+from benchmarks.simulation.clock import Thread
+from benchmarks.simulation.link import Link
+from benchmarks.simulation.scenario import Rank
+from stoker.receiver.messages import Cursor, Delivery, Settings
+from stoker.receiver.plans import Counted
+from stoker.receiver.remote.roster import Roster
+from stoker.receiver.remote.router import Router
+from stoker.receiver.scheduler import Scheduler
+from stoker_protocol import wire
+from stoker_protocol.addresses import Place
+from stoker_protocol.messages import Done, Kind, Manifest, Ready, SourceInfo
+from stoker_protocol.orders import Recipe
+from stoker_protocol.ring import Ring
+
+if TYPE_CHECKING:
+    from benchmarks.simulation.world import World
+
+MEMORY = 1 << 30
+_INFO = SourceInfo(Kind.INDEXED, "source", 10**9)
+_TICK_SECONDS = 0.25  # the fleet's
+_HELD_UP_SECONDS = 0.05  # the receiver's
+_LOOK_UP_TICKS = 8  # as for dns://
+
+
+class Trainer:
+    """To the roster it is also the tenant, and the members of the cluster."""
+
+    ever_up = True
+
+    def __init__(self, world: "World", rank: Rank) -> None:
+        self.rank = rank
+        self.parcel = SimpleNamespace(manifest=Manifest(rank.job.name, {"source": rank.job.name}, {}, {}, {}))
+        self.places: list[Place] = []
+        self.pods: dict[Place, Link] = {}
+        self.scheduler: Scheduler | None = None
+        self.router = Router()
+        clock = self._clock = world.clock
+        self.roster = Roster(clock, self, self, rank.rank, Link.open, self._tell, lambda: clock.now)
+        self.thread = Thread()
+        self.worked = 0.0  # executors' seconds, in results that counted
+        self.wasted = 0.0  # in those that did not
+        self.waited = 0.0
+        self.batches = self.most_pods = 0
+        self._world = world
+        self._chosen: list[Place] = []
+        self._deliveries: deque[Delivery] = deque()
+        self._waiting_since: float | None = rank.starts_at
+        self._watching = False
+        self._ticks = 0
+        clock.at(rank.starts_at, self._tick)
+
+    @property
+    def waiting(self) -> float:
+        """With the wait that is going on."""
+        return self.waited + (0.0 if self._waiting_since is None else self._clock.now - self._waiting_since)
+
+    def changed(self, link: Link | None) -> None:
+        roster, router = self.roster, self.router
+        if link in roster.leases and roster.leases[link].welcome is not link.welcome:
+            del roster.leases[link]
+            router.remove(link)
+        chosen = set(roster.chosen(self.places))
+        for each in roster.leases:
+            router.set_quiet(each, each.quiet)
+            router.set_draining(each, each.place not in chosen)
+        roster.open_where_due()
+        self._advance()
+
+    def ready(self, link: Link) -> None:
+        self.roster.ready(link, Ready(_INFO))
+        self.router.add(link, link.welcome.executors, direct=False)
+        if self.scheduler is None:
+            settings = _settings(self.rank)
+            self.scheduler = Scheduler(0, settings, Counted(settings, _INFO), Ring(MEMORY), splittable=True)
+            self.scheduler.seek(1, Cursor())
+        self.changed(None)
+
+    def answered(self, link: Link, done: Done, seconds: float) -> None:
+        scheduler, task = self.scheduler, self.router.answered(link, done.task)
+        if task is None:
+            self.wasted += seconds
+        else:
+            self.router.finished(task.id, self._clock.now)
+            fits = not done.size or (task.spare and task.spare.size >= done.size)
+            if fits or not scheduler.postpone(done):
+                if done.size:
+                    done.blob = task.spare if fits else scheduler.spill_slot(task.id, done.size)
+                scheduler.done(done)
+                self.worked += seconds
+        self._advance()
+
+    def _advance(self) -> None:
+        scheduler, router, now = self.scheduler, self.router, self._clock.now
+        if scheduler is None:
+            return
+        scheduler.resize(*router.capacity())
+        tasks, deliveries = scheduler.advance()
+        for task in tasks:
+            router.submit(task)
+        assignments, abandoned = router.route(now)
+        assert not abandoned, "only direct pods and held samples lead to that"
+        for each in assignments:
+            each.pod.submit(each.task, self.thread.spend(now, self._world.costs.receiver))
+        self._deliveries += deliveries
+        if deliveries and self._waiting_since is not None:
+            self.waited, self._waiting_since = self.waiting, None
+            self._clock.at(now, self._step)
+        if not self._watching and (number := scheduler.held_up_by()) is not None:
+            self._watching = True
+            self._clock.later(_HELD_UP_SECONDS, self._widen_if_held_up_by, number)
+
+    def _widen_if_held_up_by(self, number: int) -> None:
+        self._watching = False
+        if self.scheduler.held_up_by() != number or self.scheduler.forecast.widen():
+            self._advance()
+
+    def _step(self) -> None:
+        if not self._deliveries:
+            self._waiting_since = self._clock.now
+            return
+        delivery, rank = self._deliveries.popleft(), self.rank
+        size = rank.job.batch_size
+        expected = (self.batches * rank.world + rank.rank) * size
+        assert (delivery.order.start, delivery.count) == (expected, size), "a batch is out of turn, or short"
+        self.batches += 1
+        self.scheduler.took(1, [slot.offset for slot in delivery.slots()])
+        self._clock.later(rank.step_seconds, self._step)
+        self._advance()
+
+    def _tick(self) -> None:
+        self._clock.later(_TICK_SECONDS, self._tick)
+        if not self._ticks % _LOOK_UP_TICKS:
+            listed, reach = self._world.listed, self.rank.reach
+            self.places = listed[reach] if reach else listed
+        self._ticks += 1
+        pings = _TICK_SECONDS / wire.PING_SECONDS * len(self.pods)
+        self.thread.spend(self._clock.now, pings * self._world.costs.message)
+        self.roster.resize(self.scheduler, self.router)
+        chosen = self.roster.chosen(self.places)
+        if chosen == self._chosen and len(self.pods) == len(chosen):
+            self._advance()
+            return
+        self._chosen, world = chosen, self._world
+        for place in sorted(self.pods.keys() - chosen):
+            if not self.router.owes(self.pods[place]):
+                self.pods.pop(place).close()
+        for place in chosen:
+            if place not in self.pods:
+                self.pods[place] = Link(self._clock, world.costs, self, world.workers[place])
+        self.most_pods = max(self.most_pods, len(self.pods))
+        self.changed(None)
+
+    def _tell(self, report: object) -> None:
+        raise AssertionError(f"the roster says {report}")
+
+
+def _settings(rank: Rank) -> Settings:
+    return Settings(
+        recipe=Recipe(0, False, rank.job.batch_size, rank.rank, "raise", rank.world > 1),
+        drop_last=False,
+        rank=rank.rank,
+        world=rank.world,
+        unsharded_ranks=1,
+        even=True,
+        has_steps=False,
+        sampled=False,
+        supplied=False,
+        length=_INFO.length,
+        workers=0,
+        prefetch=rank.prefetch,
+        memory=MEMORY,
+        largest_batch=MEMORY,
+        sample_timeout=None,
+    )
