@@ -4,6 +4,7 @@ from typing import Any
 
 # The lowest that no other living executor of the job had when this one was forked.
 executor_number = 0
+executors_lost = 0  # of the job's, by then
 
 
 class Adapter:

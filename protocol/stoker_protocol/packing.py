@@ -6,6 +6,7 @@ Each array starts at a multiple of ALIGNMENT. The pickle refers to arrays by off
 """
 
 import io
+import operator
 import pickle
 import struct
 from collections.abc import Callable
@@ -76,6 +77,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, tuple) and hasattr(cls, "_fields") and not getattr(value, "__dict__", None):
             return tuple.__new__, (cls, tuple(value))  # its own constructor may insist on tensors
         if is_tensor(value) and not value.requires_grad and (array := as_array(value)) is not None:
+            axes = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+            if not array.flags.forc and array.transpose(axes).flags.c_contiguous:  # as with channels_last
+                return operator.methodcaller("permute", np.argsort(axes).tolist()), (value.permute(axes),)
             return as_tensor, (array,)
         return super().reducer_override(value)
 

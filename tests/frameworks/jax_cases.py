@@ -46,6 +46,13 @@ def test_global_arrays():
         assert number == 7
 
 
+def test_jax_arrays_are_placed_too():
+    with stoker.Loader(
+        range(4), 4, collate=jax.numpy.array, to="jax", device=sharding("data"), workers=0
+    ) as loader:
+        assert [batch.sharding for batch in loader] == [sharding("data")]
+
+
 def test_a_tree_of_shardings():
     tree = {"x": sharding("data", "model"), "y": None, "name": None}
     with stoker.Loader(numbered(8), 8, to="jax", device=tree, workers=0) as loader:

@@ -2,6 +2,7 @@
 
 import collections
 import inspect
+import itertools
 import os
 import pickle
 import threading
@@ -129,6 +130,53 @@ def test_getitems_goes_to_the_collate_as_it_is(compare, workers):
     compare(
         lambda: data.Subset(Columns(9), range(1, 8)), 1, batch_size=3, collate_fn=dict, num_workers=workers
     )
+
+
+class Rows(Made):
+    def __getitems__(self, keys):
+        return torch.arange(16).reshape(4, 4)[keys]
+
+
+def test_getitems_gets_the_batch_samplers_own_object(compare):
+    compare(lambda: Rows(4), 1, batch_sampler=[*torch.arange(4).split(2), (1, 2), []], collate_fn=abs)
+
+
+def test_a_collates_memory_format_is_kept(ours):
+    images = torch.arange(48.0).reshape(2, 3, 2, 4).contiguous(memory_format=torch.channels_last)
+    (batch,) = ours(Made(1), collate_fn=lambda samples: images)
+    assert batch.stride() == images.stride() and torch.equal(batch, images)
+
+
+@pytest.mark.parametrize(
+    "options", [{"shuffle": True, "generator": lambda: seeded()}, {"sampler": lambda: iter(range(20))}]
+)
+@pytest.mark.parametrize("taken", [2, 3])
+def test_without_workers_no_key_is_drawn_ahead(ours, options, taken):
+    def run(cls):
+        loader = cls(
+            Made(6), 2, **{name: value() if callable(value) else value for name, value in options.items()}
+        )
+        return [list(itertools.islice(loader, taken)) for _ in range(3)]
+
+    assert_same(run(ours), run(data.DataLoader))
+
+
+def test_persistent_workers_have_one_iterator(ours):
+    def run(cls):
+        loader = cls(Made(10), 2, num_workers=1, persistent_workers=True)
+        return list(zip(loader, loader, strict=False))
+
+    assert_same(run(ours), run(data.DataLoader))
+
+
+def test_a_subclass_keeps_its_own_attributes():
+    class Moving(DataLoader):
+        def __init__(self):
+            self.device, self.cluster = "meta", 7
+            super().__init__(Made(1))
+
+    loader = Moving()
+    assert loader.device == "meta" and next(iter(loader)).is_cpu
 
 
 def seeded():
@@ -259,10 +307,25 @@ def test_on_a_cluster(compare, caplog):
     assert "warm" in caplog.text
 
 
-def test_spawned_workers(ours):
-    loader = ours(Split(5), 2, num_workers=2, multiprocessing_context="spawn")
+def test_a_persistent_worker_is_not_replaced_by_one_that_has_forgotten(ours):
+    class Dying(Counting):
+        def __iter__(self):
+            if self.passes:
+                os._exit(1)
+            return super().__iter__()
+
+    loader = ours(Dying(2), 2, num_workers=1, persistent_workers=True)
+    assert len(list(loader)) == 1
+    with pytest.raises(RuntimeError, match="persistent worker 0 has died"):
+        list(loader)
+
+
+def test_spawned_workers(ours, caplog):
+    dataset = Split(5)
+    dataset.epoch = torch.zeros(()).share_memory_()
+    loader = ours(dataset, 2, num_workers=2, multiprocessing_context="spawn", persistent_workers=True)
     assert [numbers.tolist() for numbers, _ in loader] == [[0, 1], [3, 4], [2]]
-    assert loader.stats()["start"] == "spawn"
+    assert loader.stats()["start"] == "spawn" and "dataset.epoch is in shared memory" in caplog.text
 
 
 def pipe():

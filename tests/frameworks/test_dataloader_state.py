@@ -79,6 +79,39 @@ def test_global_generators_are_replayed_and_left_alone(ours, workers, options):
     assert len(list(resumed)) == 5
 
 
+class Buckets:
+    def __iter__(self):
+        for bucket in range(3):
+            keys = random.sample(range(100 * bucket, 100 * bucket + 100), 100)
+            yield from ([key] for key in keys)
+
+
+@pytest.mark.parametrize("others_draw", [False, True])
+def test_a_sampler_that_shuffles_as_it_goes(ours, others_draw):
+    first, resumed = (ours(Made(300), batch_sampler=Buckets()) for _ in range(2))
+    seen = []
+    for batch in itertools.islice(first, 150):
+        seen.append(int(batch))
+        if others_draw:
+            random.random()
+    resumed.load_state_dict(first.state_dict())
+    if others_draw:
+        with pytest.raises(stoker.StateError, match="generator of its own"):
+            list(resumed)
+    else:
+        assert sorted(seen + list(map(int, resumed))) == list(range(300))
+
+
+def test_a_peek_does_not_take_the_loops_place(ours):
+    loader, resumed = (ours(Made(10), shuffle=True) for _ in range(2))
+    batches = iter(loader)
+    for _ in range(3):
+        next(batches)
+        next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert_same(list(resumed), list(batches))
+
+
 def test_a_samplers_epoch_is_restored(ours):
     first, resumed = (ours(Made(20), 2, sampler=data.DistributedSampler(Made(20), 2, 0)) for _ in range(2))
     first.sampler.set_epoch(7)
@@ -102,7 +135,7 @@ def test_an_order_that_does_not_repeat_is_refused(ours, make):
     first, resumed = (ours(dataset, 4, sampler=sampler) for dataset, sampler in (make(), make()))
     next(iter(first))
     resumed.load_state_dict(first.state_dict())
-    with pytest.raises(stoker.StateError, match=r"samples\s+would be lost"):
+    with pytest.raises(stoker.StateError, match="samples would be lost"):
         next(iter(resumed))
 
 

@@ -1,5 +1,6 @@
 """On a real GPU. Each case is a process of its own, so that it decides when CUDA starts."""
 
+import glob
 import importlib.util
 import subprocess
 import sys
@@ -30,15 +31,18 @@ def check(results):
 
 @pytest.fixture
 def on_gpu(monkeypatch):
-    def run(code, *needs):
+    def run(code, *needs, gpus=1):
         missing = [f"{name} is not installed" for name in needs if not importlib.util.find_spec(name)]
-        if reasons := ["there is no GPU"] * (not torch.cuda.device_count()) + missing:
+        found = len(glob.glob("/dev/nvidia[0-9]*"))
+        if "import torch" in code and not torch.backends.cuda.is_built():
+            missing.append("this build of torch has no CUDA")
+        if reasons := [f"it needs {gpus} GPU(s), and there are {found}"] * (found < gpus) + missing:
             monkeypatch.delenv("STOKER_TESTS_MUST_RUN", raising=False)  # CI never has one
             pytest.skip(reasons[0])
         result = subprocess.run(
             [sys.executable, "-c", PRELUDE + textwrap.dedent(code)], capture_output=True, text=True
         )
-        assert result.returncode == 0, result.stderr
+        assert result.returncode == 0 and "cannot pin" not in result.stderr, result.stderr
 
     return run
 
@@ -68,6 +72,42 @@ def test_torch_under_a_slow_kernel(on_gpu, with_cupy, cuda_first):
         check(results)
         """,
         *["cupy"] * with_cupy,
+    )
+
+
+def test_a_slow_copy_keeps_its_slot(on_gpu):
+    on_gpu("""
+        import torch
+        from stoker.outputs.to_torch import _side_stream
+        results = []
+        for images, labels, _ in stoker.Loader(Images(), 8, to="torch", device="cuda", workers=4, prefetch=2):
+            with torch.cuda.stream(_side_stream(0)):
+                torch.cuda._sleep(20_000_000)
+            results.append((images.amin((1, 2, 3)), images.amax((1, 2, 3)), labels % 251))
+        check(results)
+    """)
+
+
+def test_next_does_not_wait_for_a_kernel(on_gpu):
+    on_gpu("""
+        import torch
+        loader = stoker.Loader(Images(), 8, to="torch", device="cuda", workers=4, prefetch=4)
+        for batch in loader:
+            pass  # pins the slots, and fills torch's pools
+        torch.cuda._sleep(10_000_000_000)
+        slept = torch.cuda.current_stream().record_event()
+        assert len([None for _, batch in zip(range(3), loader)]) == 3 and not slept.query()
+    """)
+
+
+def test_another_gpu_leaves_the_first_alone(on_gpu):
+    on_gpu(
+        """
+        import torch
+        batches = list(stoker.Loader(Images(), 8, to="torch", device="cuda:1", workers=2))
+        assert batches[0][0].device.index == 1 and not torch._C._cuda_hasPrimaryContext(0)
+        """,
+        gpus=2,
     )
 
 
@@ -109,6 +149,7 @@ def test_jax_batches_that_are_kept(on_gpu):
 
 def test_sizes_that_make_the_ring_give_pages_back(on_gpu):
     on_gpu("""
+        import torch
         source = stoker.Callback(lambda info: np.full(10**5 * 5 ** (info.iteration // 4 % 3), info.iteration))
         with stoker.Loader(source, None, steps=100, to="torch", device="cuda", memory=30e6) as loader:
             assert [batch.unique().tolist() for batch in loader] == [[number] for number in range(100)]
@@ -117,7 +158,7 @@ def test_sizes_that_make_the_ring_give_pages_back(on_gpu):
 
 def test_the_dataloader(on_gpu):
     on_gpu("""
-        import stoker.torch
+        import torch, stoker.torch
         on_device = stoker.torch.DataLoader(Images(), 8, num_workers=4, device="cuda")
         for _ in range(2):
             assert [batch[0][:, 0, 0, 0].tolist() for batch in on_device] == [expected(n) for n in range(50)]

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from simulated_gpu import Gpu, Stream
 from torch.utils.data import default_collate
 from torch_datasets import Made
@@ -19,7 +20,7 @@ def image(index):
     return np.full(SIZE, index, np.int32), index, f"n{index}"
 
 
-@pytest.fixture(params=["torch", "torch with cupy", "cupy"])
+@pytest.fixture(params=["torch", "cupy"])
 def simulate(request, monkeypatch, load):
     """Gives a simulated GPU, and a function that makes loaders for it."""
 
@@ -71,6 +72,13 @@ def test_a_kernel_waits_for_its_copy_and_the_host_for_nothing(simulate):
     assert gpu.host_waits == 0 and gpu.allocated < 20 and gpu.staged_bytes < 2 * SIZE
 
 
+@pytest.mark.parametrize("simulate", ["torch with cupy"], indirect=True)
+def test_cupy_pins_for_torch_where_it_is_installed(simulate, monkeypatch):
+    gpu, load = simulate()
+    monkeypatch.delattr(torch.cuda, "cudart")
+    assert train(gpu, load(Made(20, image), 2)) == list(range(20)) and gpu.registrations
+
+
 @pytest.mark.parametrize("own_stream", [False, True])
 def test_device_memory_is_not_reused_under_a_slow_kernel(simulate, own_stream):
     gpu, load = simulate(eager_copies=True)
@@ -103,6 +111,15 @@ def test_copies_start_a_step_ahead_and_late_ones_are_named(simulate):
         gpu.entered[-1].run()
         assert gpu.side.queue
     assert loader.stats()["limit"] == "device"
+
+
+@pytest.mark.parametrize("simulate", ["torch"], indirect=True)
+def test_a_copy_made_during_evaluation_can_be_trained_on(simulate):
+    _, load = simulate(eager_copies=True)
+    loader = load(Made(2, image), 2)
+    with torch.inference_mode():
+        loader.block_till_ready_async_prefetch()
+    assert not next(iter(loader))[0].is_inference()
 
 
 def test_a_copy_made_ahead_counts_for_nothing(simulate):

@@ -222,11 +222,12 @@ def under_the_trainer():
     trainer.model.seen.clear()
     assert "eval_loss" in trainer.evaluate(Made(LENGTH, sample))
     assert_shared_out(trainer.model.seen)
-    whole = train(OnStoker, Stream(LENGTH), "streaming", max_steps=6, save_steps=2)[1]
-    assert (
-        train(OnStoker, Stream(LENGTH), "streaming", "checkpoint-2", max_steps=6, save_steps=2)[1]
-        == whole[2:]
-    )
+    options = {"max_steps": 8, "save_steps": 2}
+    whole = train(OnStoker, Stream(LENGTH), "streaming", **options)[1]
+    for steps in 2, 6:  # the second is at the stream's end
+        assert (
+            train(OnStoker, Stream(LENGTH), "streaming", f"checkpoint-{steps}", **options)[1] == whole[steps:]
+        )
 
 
 def with_plain_ranks():

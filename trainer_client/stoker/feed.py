@@ -260,7 +260,7 @@ class Feed:
     def _supply(self, seconds: float) -> bool:
         """Draws keys while the window has room: one batch, and then for up to `seconds`. Whether it did."""
         supplier = self.supplier
-        if supplier is None or self._head is None:
+        if supplier is None or self._head is None or (supplier.on_demand and seconds):
             return False
         head, self._head = self._head, None
         room = min(self.window, self.batches_left if self._settings.sampled else math.inf)

@@ -78,10 +78,10 @@ class Reader:
             self.feed.batches_left = (self.options.steps or math.inf) - place.step
             self.feed.aim(place.cursor, anew=anew)
 
-    def jump(self, lap: int, batches: int = 0, digest: int = 0) -> None:
+    def jump(self, lap: int, batches: int = 0) -> None:
         """Makes the next iter() start behind so many batches of a batch sampler, or items of a sampler."""
         with self.lock:
-            self.progress.restore(Place(lap, batches, cursor=Cursor(lap, batches, digest=digest)))
+            self.progress.restore(Place(lap, batches, cursor=Cursor(lap, batches)))
 
     def wait_for_next(self, deadline: float) -> bool:
         """Whether `next` has no more to wait for."""

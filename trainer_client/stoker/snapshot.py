@@ -43,12 +43,16 @@ def fork_is_safe() -> bool:
 def start_method(asked: str, env: dict[str, str]) -> str:
     if asked != "auto":
         return asked
-    cuda = sys.modules.get("torch.cuda")
-    # CUDA cannot start again in a fork of a process where it has started.
-    needs_own_cuda = env.get("CUDA_VISIBLE_DEVICES") and (
-        "cupy" in sys.modules or (cuda and cuda.is_initialized())
-    )
+    needs_own_cuda = env.get("CUDA_VISIBLE_DEVICES") and _cuda_has_started()
     return "fork" if fork_is_safe() and not needs_own_cuda else "spawn"
+
+
+def _cuda_has_started() -> bool:
+    """It cannot start again in a fork. Even asking whether there is a GPU starts the driver, which then
+    holds this device open."""
+    cuda = sys.modules.get("torch.cuda")
+    links = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
+    return bool(cuda and cuda.is_initialized()) or "/dev/nvidia-uvm" in links
 
 
 def take(plan: JobPlan, fd: int) -> int | None:

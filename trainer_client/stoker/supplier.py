@@ -25,6 +25,10 @@ from stoker_protocol.sources import is_iterable, is_one_shot
 _DIGESTED = 64  # enough of a lap's first keys to tell another order
 
 
+class AdaptedSampler:
+    on_demand: bool  # no key is drawn before its batch is asked for, so a lap's end comes unannounced
+
+
 class Step(NamedTuple):
     before: Cursor
     supply: Supply
@@ -48,6 +52,7 @@ class Supplier:
             keys = keys.keys
             keys = keys.copy() if type(keys) is list or type(keys) is np.ndarray else keys
         self._keys = keys
+        self.on_demand = isinstance(keys, AdaptedSampler) and keys.on_demand
         self.one_shot = is_one_shot(keys)
         # Whether the next lap's keys are known for sure while this one is running.
         self._settled = not options.sampled and type(keys) in (list, tuple, range, np.ndarray)
@@ -133,7 +138,7 @@ class Supplier:
         if self._iterator is None:
             self._open(cursor)
         # Looking one step further tells whether this is the lap's last batch.
-        self._look_ahead(2 * wanted if settings.drop_last else wanted + 1)
+        self._look_ahead(2 * wanted if settings.drop_last else wanted + (not self.on_demand))
         ahead, end = self._drawn_ahead, Supply(None, Cursor(lap + 1))
         if self._error is not None and len(ahead) < wanted:
             return Step(cursor, end, [], self._error)
@@ -141,7 +146,7 @@ class Supplier:
         drawn = [ahead.popleft() for _ in range(min(wanted, len(ahead)))]
         if share is None:
             return Step(cursor, end, drawn)
-        last = self._error is None and steps.ends_lap(len(ahead), self.size, settings)
+        last = self._error is None and not self.on_demand and steps.ends_lap(len(ahead), self.size, settings)
         if last:
             ahead.clear()
         own = drawn[share.offset : share.offset + share.rows] or [drawn[share.offset % len(drawn)]]
@@ -212,13 +217,19 @@ def _digest(digest: int, position: int, keys: list[Any]) -> int:
     if position and not digest:
         return 0
     for key in keys[: max(0, _DIGESTED - position)]:
-        parts = key if type(key) in (list, tuple) else [key]
-        # Other keys may print an address.
-        text = ",".join(
-            str(part) if isinstance(part, int | str | np.integer | PurePath) else "" for part in parts
-        )
-        digest = derive(text.encode(errors="replace").decode(), digest) >> 12 | 1
+        digest = derive(text_of(key), digest) >> 12 | 1
     return digest
+
+
+def text_of(key: Any) -> str:
+    """Of a key or a batch of them. Any other kind of key may print an address, and counts for nothing."""
+    parts = key if type(key) in (list, tuple) else [key]
+    if set(map(type, parts)) == {int}:
+        return str(list(parts))[1:-1].replace(" ", "")
+    text = ",".join(
+        str(part) if isinstance(part, int | str | np.integer | PurePath) else "" for part in parts
+    )
+    return text.encode(errors="replace").decode()
 
 
 def _own(key: Any) -> Any:

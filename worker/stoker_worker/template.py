@@ -126,6 +126,7 @@ class _Forker:
         self._prepare = prepare
         self._pids: dict[int, int] = {}
         self._numbers: dict[int, int] = {}
+        adapting.executors_lost = 0  # this may be a fork of another job's executor
         self._offsets = inheritance.read_offsets(files)
 
     def serve(self) -> None:
@@ -177,4 +178,5 @@ class _Forker:
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 del self._pids[executor_id], self._numbers[executor_id]
+                adapting.executors_lost += 1
                 self._server.send(Exited(executor_id, os.waitstatus_to_exitcode(status)))

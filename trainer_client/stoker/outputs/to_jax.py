@@ -74,6 +74,7 @@ class _Jax(Output):
         copies = _Copies()
 
         def put(leaf: Any, place: Any) -> Any:
+            leaf = np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
             if not is_numeric(leaf):
                 return leaf
             array = _narrowed(dense(leaf))

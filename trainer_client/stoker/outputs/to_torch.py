@@ -66,6 +66,10 @@ def _can_move(leaf: Any) -> bool:
 
 def _moved(batch: Any, device: torch.device) -> Any:
     def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor | torch.nn.utils.rnn.PackedSequence):
+            return leaf.to(
+                device, non_blocking=device.type == "cuda"
+            )  # it has read pageable memory on return
         moved = leaf.to(device) if _can_move(leaf) else None
         return leaf if moved is None else moved
 
@@ -130,7 +134,9 @@ class _Gpu:
             # What moves itself does so on the user's stream, which then owns its memory.
             return _moved(batch, self._device) if any(unusual) else batch
 
-        with torch.cuda.stream(self._stream):
+        # The device comes first, or leaving the stream would start a context on GPU 0. The batch may be
+        # taken in another mode than this one.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream), torch.inference_mode(False):
             batch = map_leaves(batch, copy)
             event = self._stream.record_event()
         return hand_over, _Copies(event, sources)

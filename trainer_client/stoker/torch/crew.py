@@ -1,18 +1,23 @@
 """The Loader behind a DataLoader: for one epoch, or for all of them with `persistent_workers`."""
 
+import logging
 import os
-from collections.abc import Iterator
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset
 
 from stoker.loader import Loader
+from stoker.logs import log
 from stoker.torch import collation, datapipes, sources
+from stoker.torch.keys import Keys
+from stoker_protocol import holdings
 from stoker_protocol.sources import AdaptedStreams, takes_whole_batches
 
 if TYPE_CHECKING:
     from stoker.torch.dataloader import DataLoader
+    from stoker.torch.epoch import Epoch
 
 _STOCK_PREFETCH_FACTOR = 2
 
@@ -23,29 +28,15 @@ def rank_and_world() -> tuple[int, int]:
     return (distributed.get_rank(), distributed.get_world_size()) if started else (0, 1)
 
 
-class Keys:
-    """The Loader's sampler. It gives the iterator that the epoch has opened."""
-
-    def __init__(self) -> None:
-        self.opened: Iterator[Any] | None = None
-
-    def __iter__(self) -> Iterator[Any]:
-        opened, self.opened = self.opened, None
-        if opened is None:
-            raise RuntimeError(
-                "this epoch was interrupted, and its sampler cannot go back: call iter() again"
-            )
-        return opened
-
-
 class Crew:
     """Its workers end when it is collected."""
 
     def __init__(self, owner: "DataLoader", base_seed: int) -> None:
         self.base_seed = base_seed
         self.age = 0  # epochs before the one that it has begun last
-        self.keys = Keys()
+        self.epoch: weakref.ref[Epoch] | None = None  # the last that it served
         cluster = owner._connected()
+        self.keys = Keys(on_demand=not owner.num_workers and not cluster)
         dataset, (rank, world) = datapipes.unwrapped(owner.dataset), rank_and_world()
         piped = datapipes.is_pipe(dataset)
         workers = sources.Workers(
@@ -61,7 +52,7 @@ class Crew:
             "seed": rank,
             "shard": (0, 1),
             "to": "torch",
-            "device": owner.device,
+            "device": owner._device,
             "cluster": cluster,
             "workers": 0 if cluster else owner.num_workers,
             "start": "auto" if context is None or context.get_start_method() == "fork" else "spawn",
@@ -78,6 +69,8 @@ class Crew:
             if owner.worker_init_fn and not cluster:  # there, the seed comes only with the first task
                 options["worker_init"] = source.set_epoch
         self.loader = Loader(source, **options)
+        if owner.persistent_workers and self.loader.stats()["start"] != "fork":
+            _warn_of_shared_tensors(dataset)
 
     def _indexed(
         self, owner: "DataLoader", dataset: Any, workers: sources.Workers, options: dict[str, Any]
@@ -86,7 +79,18 @@ class Crew:
             options |= {"batch_size": None, "sampler": self.keys}
             return sources.Unbatched(dataset, workers, owner.collate_fn)
         whole = takes_whole_batches(dataset)
+        if whole and type(owner.batch_sampler) is not BatchSampler:  # its batches need not be lists
+            options |= {"batch_size": None, "sampler": self.keys}
+            return sources.Unbatched(dataset, workers, owner.collate_fn, "__getitems__")
         self.in_place = not whole and collation.is_stock(owner.collate_fn)
         collate = collation.DefaultCollate() if self.in_place else collation.Collate(owner.collate_fn)
         options |= {"batch_sampler": self.keys, "collate": collate}
         return (sources.InBatches if whole else sources.Indexed)(dataset, workers)
+
+
+def _warn_of_shared_tensors(dataset: Any) -> None:
+    for path, held in holdings.walk({"dataset": dataset}):
+        if isinstance(held, torch.Tensor) and held.is_cpu and held.is_shared():
+            text = "is in shared memory, but workers that are not forked get a copy, and see no change to it"
+            log(logging.WARNING, type(dataset).__name__, f"{path} {text}. Leave persistent_workers off")
+            return

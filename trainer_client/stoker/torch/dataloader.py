@@ -35,6 +35,9 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         device: Where the batches' tensors are to lie. Copies to a GPU run a step ahead.
     """
 
+    cluster: Any = None
+    device: Any = None
+
     def __init__(
         self,
         dataset: Any,
@@ -59,7 +62,10 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         device: Any = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        self.cluster, self.device = given.pop("cluster"), given.pop("device")
+        ours = {name: given.pop(name) for name in ("cluster", "device")}
+        self._cluster, self._device = cluster, device
+        # Lightning rebuilds a loader from these. A subclass may have its own use for the names.
+        self.__dict__.update({name: value for name, value in ours.items() if value is not None})
         if cluster is not None and not isinstance(cluster, Cluster):
             target_of("cluster", cluster)
         if device is not None:
@@ -75,18 +81,25 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         self._seed_and_age: Callable[[], tuple[int, int]] | None = None  # in place of torch's draw
         self._on_load: Callable[[int], None] | None = None  # tells a framework the epoch that comes next
         self._iterator: Crew | None = None  # Lightning sets this to None to stop persistent workers
+        self._advanced: weakref.ref[Epoch] | None = None  # the iterator that gave the last batch
         self._latest: Reader | None = None
         self._held: Cluster | runtime.Hold | None = None  # so that no later epoch waits for a receiver
         self._group: Any = None
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
 
     def __iter__(self) -> Epoch:
+        """With persistent workers there is one iterator, which this starts anew, as under torch."""
+        if epoch := self._iterator and self._iterator.epoch and self._iterator.epoch():
+            epoch.open()
+            return epoch
         return Epoch(self)
 
     def state_dict(self) -> dict[str, Any]:
         """A JSON-safe record of the batches that you have taken, and of how their epoch was shuffled."""
         origin, place = self._origin(), self._place
-        if origin.streams is None and place.batches and place.batches == origin.batches:
+        # Without workers, a RandomSampler makes one more draw, but only if the loop asks past the last batch.
+        may_draw = not self.num_workers and self._generators() and place.sampler_epoch is None
+        if origin.streams is None and place.batches and place.batches == origin.batches and not may_draw:
             place = replace(place, over=True)
         if self._restored:
             generators.restore(self._generators(), self._restored)
@@ -118,7 +131,16 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        running = "_iterator", "_latest", "_held", "_group", "_seed_and_age", "_on_load", "_loaders"
+        running = (
+            "_iterator",
+            "_latest",
+            "_held",
+            "_group",
+            "_seed_and_age",
+            "_on_load",
+            "_advanced",
+            "_loaders",
+        )
         return vars(self) | dict.fromkeys(running)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -135,17 +157,17 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def check_worker_number_rationality(self) -> None:
-        if self.cluster is None and not os.environ.get("STOKER_ADDRESS"):
+        if self._cluster is None and not os.environ.get("STOKER_ADDRESS"):
             super().check_worker_number_rationality()
 
     # The rest is for its epochs.
 
     def _connected(self) -> Cluster | None:
-        if isinstance(self.cluster, Cluster):
-            return self.cluster
+        if isinstance(self._cluster, Cluster):
+            return self._cluster
         if self._held is None:
-            if address := self.cluster or os.environ.get("STOKER_ADDRESS"):
-                self._held = Cluster(target_of("cluster" if self.cluster else "STOKER_ADDRESS", address))
+            if address := self._cluster or os.environ.get("STOKER_ADDRESS"):
+                self._held = Cluster(target_of("cluster" if self._cluster else "STOKER_ADDRESS", address))
             elif self.num_workers:
                 self._held = runtime.Hold()
         return self._held if isinstance(self._held, Cluster) else None

@@ -6,8 +6,8 @@ same, and so is every later draw of the program.
 
 import contextlib
 import copy
-import itertools
 import time
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
@@ -32,8 +32,9 @@ class Epoch:
     def __init__(self, owner: "DataLoader") -> None:
         self._owner = owner
         self._streams = isinstance(owner.dataset, IterableDataset)
-        self._pins = owner.pin_memory and owner.device is None and torch.accelerator.is_available()
-        self._open()
+        self._pins = owner.pin_memory and owner._device is None and torch.accelerator.is_available()
+        self._displaced: weakref.ref[Epoch] | None = None
+        self.open()
 
     def __iter__(self) -> Self:
         return self
@@ -41,8 +42,13 @@ class Epoch:
     def __len__(self) -> int:
         return len(self._owner)
 
+    def __bool__(self) -> bool:
+        return True
+
     def __next__(self) -> Any:
         try:
+            if self._begun and self._owner._restored is None and not self._place.over:
+                self._owner._place, self._owner._advanced = self._place, weakref.ref(self)
             batch = self._next() if self._begun else self._first()
         except (SampleError, SourceError) as error:
             error.__traceback__ = None  # a loader that keeps the error would keep this frame, and so itself
@@ -51,7 +57,18 @@ class Epoch:
             batch = collation.as_default_collate_would(batch)
         return torch.utils.data._utils.pin_memory.pin_memory(batch) if self._pins else batch
 
-    def _open(self) -> None:
+    def __del__(self) -> None:
+        """After a peek, as by `next(iter(loader))` in a callback, the state is the running loop's again."""
+        earlier = self._displaced and self._displaced()
+        if (
+            earlier
+            and self._owner._place is self._place
+            and self._place.batches == 1
+            and not earlier._place.over
+        ):
+            self._owner._place = earlier._place
+
+    def open(self) -> None:
         owner, last = self._owner, self._owner._place
         self._begun = False
         self._batches: Iterator[Any] | None = None
@@ -66,7 +83,7 @@ class Epoch:
         place, crew = self._place, owner._iterator
         assert place.base_seed is not None
         self._crew = crew if crew and crew.base_seed == place.base_seed else Crew(owner, place.base_seed)
-        self._crew.age = place.age
+        self._crew.age, self._crew.epoch = place.age, weakref.ref(self)
         owner._iterator = self._crew if owner.persistent_workers else None
         owner._loaders.add(self._crew.loader)
         reader, earlier = self._crew.loader._reader, owner._latest
@@ -119,9 +136,15 @@ class Epoch:
             self._restore_sampler_epoch()
             place.sampler_epoch = owner._sampler_epoch()
             with generators.recording(owner._generators(), place.first_keys, replay=self._replay):
-                first = list(itertools.islice(self._keys, 1))
-            crew.keys.opened = itertools.chain(first, self._keys)
-            crew.loader._reader.jump(lap, place.batches, place.digest)
+                digest = crew.keys.open(self._keys, place.batches)
+            if place.digest not in (0, digest):
+                crew.loader.close()
+                owner._iterator = None
+                raise StateError(
+                    "the sampler does not repeat the keys from before the state was saved, so samples would "
+                    "be lost. Give it a generator of its own, as an attribute"
+                )
+            crew.loader._reader.jump(lap, place.batches)
         self._batches = iter(crew.loader)
         self._sampler_epoch = owner._sampler_epoch()
 
@@ -135,13 +158,14 @@ class Epoch:
         if self._streams and place.batches:
             self._read_up_to(place.batches, place.digest)
         self._begun = True
+        self._displaced, owner._advanced = owner._advanced, weakref.ref(self)
         owner._place, owner._restored, owner._skip = place, None, 0
         try:
             return self._next()
         except StopIteration:
             if not (self._replay and place.batches):
                 raise
-        self._open()  # the state was saved on the last batch, which only trying could tell
+        self.open()  # the state was saved on the last batch, which only trying could tell
         return self._first()
 
     def _read_up_to(self, batches: int, digest: int) -> None:
@@ -151,6 +175,7 @@ class Epoch:
                 self._next()
         if digest and (self._place.batches, self._place.digest) != (batches, digest):
             self._crew.loader.close()
+            self._owner._iterator = None
             raise StateError(
                 "the IterableDataset does not repeat the batches from before the state was saved, so samples "
                 "would be lost. Make it depend only on its epoch, its worker and seeded generators"
@@ -171,5 +196,6 @@ class Epoch:
                 self._crew.loader.close()
             raise
         _, place.batches, _, cursor, _ = reader.progress.place
-        place.digest = sum([mark.digest for mark in cursor.marks.values()], cursor.digest) % 2**53
+        streams = sum(mark.digest for mark in cursor.marks.values()) % 2**53
+        place.digest = streams if self._streams else self._crew.keys.digest_at(place.batches)
         return batch

@@ -34,7 +34,7 @@ def prepare(framework: Any, loader: DataLoader, **options: Any) -> Any:
         raise TypeError(f"framework must be an Accelerator or a Fabric, not {show(framework)}")
     loader._is_accelerate_prepared = False  # so that it does not warn
     try:
-        return _exchange(framework.prepare_data_loader(loader, **options), loader.cluster, loader.device)
+        return _exchange(framework.prepare_data_loader(loader, **options), loader._cluster, loader._device)
     finally:
         del loader._is_accelerate_prepared
 
@@ -46,7 +46,10 @@ class TrainerMixin:
     args: Any
 
     def get_train_dataloader(self) -> Any:
-        prepared = self._on_stoker(super().get_train_dataloader())  # type: ignore[misc]
+        return self._for_training(super().get_train_dataloader())  # type: ignore[misc]
+
+    def _for_training(self, stock: Any) -> Any:
+        prepared = self._on_stoker(stock)
         seed, wrapper = derive("trainer", self.args.seed % 2**64) >> 1, _weak(prepared)
 
         def seed_and_age() -> tuple[int, int]:
@@ -64,6 +67,9 @@ class TrainerMixin:
         return self._on_stoker(super().get_test_dataloader(*args, **kwargs))  # type: ignore[misc]
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Accelerate's own way would number a sampler's batches from 0, and so change their seeds."""
+        if isinstance(dataloader.dataset, data.IterableDataset):
+            return self._for_training(super().get_resumed_dataloader(dataloader, num_batches))  # type: ignore[misc]
         dataloader.base_dataloader._skip = num_batches * _batches_a_step(dataloader)
         return dataloader
 

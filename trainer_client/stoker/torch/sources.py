@@ -70,12 +70,15 @@ class InBatches(Indexed):
 
 
 class Unbatched(Indexed):
-    def __init__(self, dataset: Any, workers: Workers, convert: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, dataset: Any, workers: Workers, convert: Callable[[Any], Any], method: str = "__getitem__"
+    ) -> None:
         super().__init__(dataset, workers)
         self.convert = convert
+        self.method = method
 
     def __getitem__(self, key: Any) -> Verbatim:
-        return Verbatim(self.convert(self.dataset[key]))
+        return Verbatim(self.convert(getattr(self.dataset, self.method)(key)))
 
 
 @dataclass
@@ -128,6 +131,11 @@ class Batches(Adapter):
         dataset, collate, workers = self._hidden[0]
         own, lap, base_seed = next(iter(self._kept), None), self._lap, workers.base_seed
         if own is None:
+            if adapting.executors_lost and base_seed not in (None, lap) and not datapipes.is_pipe(dataset):
+                raise RuntimeError(
+                    f"persistent worker {number} has died, and its copy of the dataset may have held state "
+                    "from earlier epochs. Without persistent_workers, one that dies is replaced"
+                )
             if base_seed is None:  # a cluster's executor serves any number of streams
                 dataset, collate, workers = copy.deepcopy(self._hidden[0])
             info = workers.enter(dataset, number, lap)

@@ -40,7 +40,7 @@ class Place(Struct):
     # The generators that were drawn from as the epoch was opened, and for its first keys.
     opening: dict[str, str] = {}
     first_keys: dict[str, str] = {}
-    # Of the first keys, or of what the streams have yielded. 0 stands for not known.
+    # Of the keys so far, or of what the streams have yielded. 0 stands for not known.
     digest: Number = 0
 
 
