@@ -132,6 +132,8 @@ class Host(contextlib.ExitStack):
         wait_until(lambda: os.readlink(namespace) != os.readlink("/proc/self/ns/net"), "a network namespace")
         self.prefix = ("nsenter", f"--net={namespace}")
         self.ip("link set lo up")
+        if os.environ.get("STOKER_TRANSPORT") == "ucx":  # which looks for devices in /sys
+            self.prefix += ("unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh")
 
     def ip(self, command):
         subprocess.run([*self.prefix, "ip", *command.split()], check=True)
