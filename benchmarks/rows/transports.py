@@ -66,5 +66,6 @@ def fetch(transport: str, seconds: float, workers: int, executors: int) -> Value
 
 
 def receiver_seconds() -> float:
-    (receiver,) = (each for each in psutil.Process().children() if "stoker/receiver" in str(each.cmdline()))
+    children = psutil.Process().children()
+    (receiver,) = (each for each in children if "stoker/receiver" in str(each.as_dict(["cmdline"])))
     return sum(receiver.cpu_times()[:2])
