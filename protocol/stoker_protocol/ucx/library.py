@@ -27,6 +27,9 @@ DEFAULTS = {
     "UCX_TCP_RX_BUFS_GROW": "2",
     "UCX_TCP_CONN_NB": "y",  # or a firewall would stop a whole lane
     "UCX_MM_ERROR_HANDLING": "y",  # or shared memory is never chosen
+    "UCX_MM_SEG_SIZE": "60K",
+    "UCX_MM_FIFO_SIZE": "128",
+    "UCX_MM_RX_BUFS_GROW": "128",
     "UCX_MODULES": "^cuda,gdrcopy,rocm,gda",  # the ring is host memory
     "UCX_MEMTYPE_CACHE": "n",
     "UCX_ERROR_SIGNALS": "",

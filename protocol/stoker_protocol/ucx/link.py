@@ -53,6 +53,7 @@ class UcxLink:
         self._requests: deque[tuple[Any, memoryview, Action]] = deque()
         self._own_tags = self._peers_tags = itertools.count()
         self._idle_turns = 0
+        self._retrying = False
         self._way = "unknown"
 
     def open(self, opened: Callable[[UcxEnd], None], *, needs_rdma: bool) -> None:
@@ -146,9 +147,13 @@ class UcxLink:
             self._endpoint.raise_on_error()
         if self._worker.arm():
             self._idle_turns = 0
-        else:  # UCX cannot sleep while a peer's queue in shared memory is full
-            self._idle_turns += 1
-            self._lane.loop.later(0 if self._idle_turns < _EAGER_TURNS else _BUSY_SECONDS, self._turn)
+        elif not self._retrying:  # UCX cannot sleep while a peer's queue in shared memory is full
+            self._retrying, self._idle_turns = True, self._idle_turns + 1
+            self._lane.loop.later(0 if self._idle_turns < _EAGER_TURNS else _BUSY_SECONDS, self._retry)
+
+    def _retry(self) -> None:
+        self._retrying = False
+        self._turn()
 
     def _guarded(self, action: Action) -> None:
         if self._stopped:
