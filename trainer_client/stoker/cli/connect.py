@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     with Cluster(target) as cluster:
         answer = cluster._errand("workers")
         workers, problems = workers_in(answer), list(answer.problems)
-        ways = {pod.address: pod.way.replace("zmq", "zmq, encrypted", args.encrypt) for pod in answer.pods}
+        ways = {pod.address: pod.way for pod in answer.pods}
         for worker in workers:
             _describe(worker)
             try:
@@ -89,4 +89,5 @@ def _try_batches(worker: WorkerInfo, target: Target) -> str:
             with contextlib.suppress(stoker.StokerError):
                 alone.evict(source)
     rate = f"{size / elapsed / 1e6:,.0f} MB/s"
-    return f"first batch of a cold job in {first:.2f} s; bandwidth {rate}"
+    encrypted = settings.encrypt and not worker.address.startswith("ipc:")
+    return f"first batch of a cold job in {first:.2f} s; bandwidth {rate}" + ", encrypted," * encrypted
