@@ -1,4 +1,5 @@
-# `make run` streams photographs; `make run DIR=path` your own. `make test` runs the tests.
+# `make run` streams photographs; `make run DIR=path` your own. `make test` runs the tests, and
+# `make test-ucx` those of the transport again, over UCX.
 # `make e2e` tests the images and the chart on the Kubernetes cluster that KUBECONFIG names.
 PYTHON ?= python3
 VENV ?= .venv
@@ -8,7 +9,7 @@ BIN := $(VENV)/bin
 override DIR := $(value DIR)
 export DIR
 
-.PHONY: run test e2e e2e-images e2e-tests wheels lint bench clean
+.PHONY: run test test-ucx rdma-libraries rdma-wheels e2e e2e-images e2e-tests wheels lint bench clean
 
 run: $(VENV)/.has-demo
 	@$(BIN)/python examples/image_folder.py $${DIR:+-- "$$DIR"}
@@ -16,6 +17,11 @@ run: $(VENV)/.has-demo
 test: $(VENV)/.has-test
 	@$(BIN)/python -m compileall -q protocol worker trainer_client # the tests start a thousand interpreters
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# The transport suite over UCX, on loopback.
+test-ucx: $(VENV)/.has-test $(VENV)/.has-ucx
+	$(BIN)/python -m pytest --ucx --numprocesses auto --maxprocesses 4 --dist loadfile \
+		--deselect tests/test_limits.py::test_too_few_workers # it expects the name "zmq"
 
 e2e: e2e-images
 	@$(MAKE) --no-print-directory e2e-tests
@@ -31,6 +37,16 @@ wheels: | $(BIN)/pip
 	rm -rf docker/wheels
 	$(BIN)/pip download --quiet --prefer-binary --dest docker/wheels '.[k8s]' hatchling dumb-init==1.2.5.post1
 
+# A UCX with the RDMA modules, for docker/rdma. Its compiler's libraries would hide the image's own.
+rdma-libraries:
+	rm -rf docker/rdma/ucx
+	micromamba create -q -y -p $(CURDIR)/docker/rdma/ucx --relocate-prefix /opt/ucx -c conda-forge ucx=1.22
+	cd docker/rdma/ucx/lib && rm -f libstdc++.* libgomp.* libgcc_s.* lib*san.* libatomic.* libquadmath.* libitm.*
+
+rdma-wheels: | $(BIN)/pip
+	rm -rf docker/rdma/wheels
+	$(BIN)/pip download --quiet --prefer-binary --dest docker/rdma/wheels '.[ucx]'
+
 lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -41,7 +57,7 @@ bench: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks
 
 clean:
-	rm -rf $(VENV) dist docker/wheels .mypy_cache .pytest_cache .ruff_cache .hypothesis .import_linter_cache
+	rm -rf $(VENV) dist docker/wheels docker/rdma/ucx docker/rdma/wheels .mypy_cache .pytest_cache .ruff_cache .hypothesis .import_linter_cache
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Stoker needs Python 3.11 or later: set PYTHON=")'

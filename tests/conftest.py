@@ -22,6 +22,8 @@ SETTINGS = (
 TRANSPORTS = ("embedded", "ipc", "tcp")
 # What `--ucx` sets, for trainers and workers alike. Left alone, UCX would listen on every interface.
 OVER_UCX = {"STOKER_TRANSPORT": "ucx", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+# They are about what a job is, which only the control connection hears of.
+NOT_OF_THE_TRANSPORT = ("test_shipping.py", "test_staleness.py", "test_warm_jobs.py")
 
 
 def pytest_addoption(parser):
@@ -57,7 +59,8 @@ def pytest_collection_modifyitems(config, items):
             return not item.get_closest_marker("ucx")
         if item.get_closest_marker("not_ucx") or "ipc" in [v for v in params.values() if isinstance(v, str)]:
             return False
-        return item.path.parent.name == "cluster" or params.get("transport") == "tcp"
+        in_cluster = item.path.parent.name == "cluster" and item.path.name not in NOT_OF_THE_TRANSPORT
+        return in_cluster or params.get("transport") == "tcp"
 
     cases = ((item, item.callspec.params if hasattr(item, "callspec") else {}) for item in items)
     items[:] = [
