@@ -23,7 +23,6 @@ def measure(runner: Runner) -> list[Figure]:
     results = {
         count: runner.run(trial, STOKER, workers=count, seconds=seconds, costs=costs) for count in pools
     }
-    longer = runner.run(trial, STOKER, workers=pools[0], seconds=5 * seconds, costs=costs)
     quicker = runner.run(trial, STOKER, workers=pools[0] // 2, seconds=seconds / 2, costs=costs, speed=10)
     small, full = results[pools[0]], results[pools[-1]]
 
@@ -37,13 +36,17 @@ def measure(runner: Runner) -> list[Figure]:
         Figure("executors busy", full["busy"], target=Target("value", ">=", 0.9)),
         Figure("executor time, most over least", full["most over least"], target=Target("value", "<=", 1.1)),
         Figure("executor time, 95th over 5th percentile", full["95th over 5th"]),
-        Figure(f"most over least, {pools[0]} workers, five times as long", longer["most over least"]),
         Figure(
             f"most over least, {pools[0] // 2} workers, samples ten times quicker", quicker["most over least"]
         ),
+        Figure("samples delivered in one job, most over least", full["most over least, samples"]),
         Figure("longest wait of a trainer that is its own limit", full["wait of the fed"]),
         *(figure for name in FOOTPRINTS for figure in across(name, Target("ratio", "<=", 1.1))),
-        *(figure for name in ("most trainer connections", "list kB") for figure in across(name, None)),
+        *(
+            figure
+            for name in ("most trainer connections", "most worker connections", "worker jobs", "list kB")
+            for figure in across(name, None)
+        ),
         *(Figure(f"measured cost: {name}, ms", cost * 1e3) for name, cost in costs.items()),
     ]
 
