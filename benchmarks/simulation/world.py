@@ -129,4 +129,4 @@ class World:
 
 
 def _ratio(values: list[float]) -> float:
-    return max(values) / min(values) if min(values) else float("inf")
+    return max(values) / max(min(values), 1e-3)  # the report cannot show infinity
