@@ -1,5 +1,6 @@
 """One session's side of the data connection: sends slots as they are, against acknowledgements."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ class Outflow:
     ) -> None:
         self.ucx = ucx
         self._frame = UCX_FRAME if ucx else DATA_FRAME
+        self._window = math.inf if ucx else DATA_WINDOW  # UCX holds a frame back until it has a place
         self._send_frame = send_frame
         self._cipher = Cipher(key) if key else None
         self._views: deque[memoryview] = deque()
@@ -42,7 +44,7 @@ class Outflow:
 
     def _pump(self) -> None:
         views = self._views
-        while views and self._sent - self._acknowledged < DATA_WINDOW:
+        while views and self._sent - self._acknowledged < self._window:
             frame = views.popleft()
             if len(frame) > self._frame:
                 views.appendleft(frame[self._frame :])

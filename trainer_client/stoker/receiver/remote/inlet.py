@@ -1,6 +1,7 @@
 """A pod's data connection, whatever the transport. The control connection says what comes, in order."""
 
 import abc
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -8,11 +9,12 @@ from collections.abc import Callable
 from stoker.receiver.remote.line import Problem
 from stoker.receiver.remote.transfer import Transfer
 from stoker_protocol.loop import Action, Loop, Post
-from stoker_protocol.wire import DATA_WINDOW
 
 
 class Inlet(abc.ABC):
     """`acknowledge` gets the bytes read so far. After `close`, only transfers are called, to end them."""
+
+    acknowledge_every: float = math.inf  # bytes, beside the end of each transfer
 
     def __init__(
         self, loop: Loop, acknowledge: Callable[[int], None], broke: Callable[[Problem], None]
@@ -55,7 +57,7 @@ class Inlet(abc.ABC):
         """In the reading thread. `last` if these bytes end a transfer."""
         self.progress_at = time.monotonic()
         total = self._total = self._total + size
-        if last or total - self._acknowledged >= DATA_WINDOW // 4:
+        if last or total - self._acknowledged >= self.acknowledge_every:
             self._acknowledged = total
             self._post_back(lambda: self._got(total, last))
 

@@ -20,6 +20,8 @@ from stoker_protocol.wire import DATA_FRAME, DATA_WINDOW, Welcome
 class ZmqInlet(Inlet):
     """Takes over `socket`, and connects it to `place`."""
 
+    acknowledge_every = DATA_WINDOW // 4
+
     def __init__(
         self,
         loop: Loop,
