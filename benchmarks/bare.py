@@ -92,7 +92,11 @@ class Ucx:
             if self._requests[0].completed:
                 self._requests.popleft().check_error()
             elif self._worker.arm():
-                select.select([self._worker.epoll_file_descriptor], [], [])
+                self._sleep()
+
+    def _sleep(self) -> None:
+        if not select.select([self._worker.epoll_file_descriptor], [], [], PATIENCE_SECONDS)[0]:
+            raise TimeoutError(f"UCX has moved nothing for {PATIENCE_SECONDS} s")
 
 
 TRANSPORTS: dict[str, type[Zmq | Ucx]] = {"zmq": Zmq, "ucx": Ucx}

@@ -80,12 +80,16 @@ class Kept:
 
 
 @pytest.fixture(params=WAYS)
-def caught(request, serve, connect, load, monkeypatch):
+def caught(request, serve, connect, load, monkeypatch, patch_receiver):
     """Starts two workers and a loader, and returns once the first has had its signal."""
     for name, value in request.param.items():
         monkeypatch.setenv(name, value)
 
-    def start(number):
+    def start(number, lost_seconds=20):
+        patch_receiver(f"""
+            from stoker.receiver.remote import pod, router
+            pod.LOST_SECONDS, router.BENCH_SECONDS = {lost_seconds}, 0
+        """)
         victim, steady = serve(files={"sitecustomize.py": TRAP.format(number=int(number))}), serve()
         kept = Kept(load(Indexed(10**6, signed, 0.002), BATCH, cluster=connect(victim, steady), prefetch=3))
         kept.until_served_by(victim)
@@ -127,9 +131,8 @@ def test_a_worker_that_is_killed_leaves_no_half_batch(caught):
 
 
 @pytest.mark.ucx
-def test_a_frozen_worker_that_was_given_up_writes_into_no_batch(caught, patch_receiver, caplog):
-    patch_receiver("from stoker.receiver.remote import pod; pod.LOST_SECONDS = 3.0")
-    victim, _, kept = caught(signal.SIGSTOP)
+def test_a_frozen_worker_that_was_given_up_writes_into_no_batch(caught, caplog):
+    victim, _, kept = caught(signal.SIGSTOP, lost_seconds=3)
     wait_until(lambda: kept.take(keep=False) and "has been silent" in caplog.text, "the link to be closed")
     kept.take(12)
     os.kill(victim.pid, signal.SIGCONT)
