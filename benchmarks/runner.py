@@ -15,7 +15,7 @@ from typing import Any
 Values = dict[str, float]
 Trial = Callable[..., Values]
 
-TIMEOUT_SECONDS = 300
+TIMEOUT_SECONDS = 600
 # With these, trials would compile Stoker at each start, or send the local rows to the user's cluster.
 WITHHELD = ("PYTHONDONTWRITEBYTECODE", "STOKER_ADDRESS", "STOKER_TOKEN", "STOKER_TOKEN_FILE")
 
