@@ -20,8 +20,7 @@ test: $(VENV)/.has-test
 
 # The transport suite over UCX, on loopback.
 test-ucx: $(VENV)/.has-test $(VENV)/.has-ucx
-	$(BIN)/python -m pytest --ucx --numprocesses auto --maxprocesses 4 --dist loadfile \
-		--deselect tests/test_limits.py::test_too_few_workers # it expects the name "zmq"
+	$(BIN)/python -m pytest --ucx --numprocesses auto --maxprocesses 4 --dist loadfile
 
 e2e: e2e-images
 	@$(MAKE) --no-print-directory e2e-tests

@@ -1,14 +1,15 @@
 # A worker with only Stoker and NumPy. In a clone:
 #   docker build --file docker/Dockerfile --tag stoker:0.1.0 .
-# BASE_IMAGE needs python3 with venv, of the trainers' minor version. After `make wheels` it needs no network.
+# BASE_IMAGE needs python3 with venv, of the trainers' minor version.
+# With no network, run `make wheels` first, and add --build-arg PIP_NO_INDEX=1.
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS build
 WORKDIR /src
 COPY . .
-RUN if [ -d docker/wheels ]; then export PIP_NO_INDEX=1 PIP_FIND_LINKS=/src/docker/wheels; fi \
-    && python3 -m venv /opt/stoker \
-    && /opt/stoker/bin/pip install --no-cache-dir . dumb-init==1.2.5.post1
+ARG PIP_NO_INDEX=0
+RUN python3 -m venv /opt/stoker \
+    && /opt/stoker/bin/pip install --no-cache-dir --find-links=docker/wheels . dumb-init==1.2.5.post1
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/stoker /opt/stoker

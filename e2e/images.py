@@ -51,9 +51,9 @@ def main():
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, copy)
         shutil.copy(ROOT / "docker/Dockerfile", folder)
-        build("worker", folder)
-        shutil.copy(ROOT / "docker/training.Dockerfile", folder / "Dockerfile")
         offline = int((folder / "docker/wheels").is_dir())
+        build("worker", folder, PIP_NO_INDEX=offline)
+        shutil.copy(ROOT / "docker/training.Dockerfile", folder / "Dockerfile")
         build("team", folder, TRAINING_IMAGE=tag_of("training"), PIP_NO_INDEX=offline)
 
 

@@ -34,7 +34,7 @@ def test_too_few_workers(load, transport):
     assert loader.stats()["limit"] is None and loader.stats()["wait_share"] is None
     stats = take(loader, 15)
     assert stats["limit"] == "workers" and stats["wait_share"] > 0.5
-    assert stats["transport"] == ("zmq" if transport == "tcp" else "shm")
+    assert stats["transport"] == (os.environ.get("STOKER_TRANSPORT", "zmq") if transport == "tcp" else "shm")
     assert stats["device_wait_seconds"] == 0 <= stats["network_wait_seconds"] < stats["wait_seconds"] / 2
 
 

@@ -84,6 +84,11 @@ def test_selectors_take_the_workers_and_not_the_test_pod():
         assert not selector.items() <= objects["Pod"]["metadata"]["labels"].items()
 
 
+def test_no_token_comes_in_through_env_from():
+    _, container = pod_of(render(envFrom=[{"secretRef": {"name": "team"}}]))
+    assert {"name": "STOKER_TOKEN", "value": ""} in container["env"]
+
+
 def test_the_test_pod_starts_as_the_workers_do():
     env = [{"name": "HOME", "value": "/home/ml"}, {"name": "PYTHONPATH", "value": "/src"}]
     pod = render(env=env, podAnnotations={"inject": "false"}, image={"repository": "registry:5000/a"})["Pod"]

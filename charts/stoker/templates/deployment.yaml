@@ -98,6 +98,8 @@ spec:
           workingDir: {{ quote . }}
           {{- end }}
           env:
+            - name: STOKER_TOKEN # or one from envFrom would take the place of the release's
+              value: ""
             - name: STOKER_TOKEN_FILE
               value: /etc/stoker/token
             {{- range $name, $value := $env }}

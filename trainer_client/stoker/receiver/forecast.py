@@ -87,7 +87,7 @@ class Forecast:
         return tuple([bounds[i * segments // tasks] for i in range(tasks + 1)])
 
     def _within_pod(self, segments: int) -> int:
-        return segments if self.largest_pod == self.workers else self.largest_pod
+        return segments if self.largest_pod == self.workers else min(segments, self.largest_pod)
 
     def fit_window(self, tasks: int, size: int) -> None:
         """For batches of so many tasks and bytes."""

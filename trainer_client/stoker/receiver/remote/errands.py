@@ -18,6 +18,9 @@ from stoker_protocol.loop import Link, Loop
 from stoker_protocol.messages import Broken, Notice, Ready, Report
 from stoker_protocol.parcel import Parcel
 
+# Containers often have the same pids.
+_SALT = f"{os.uname().nodename} {os.getpid()}"
+
 
 class Desk:
     """The receiver's end of one Cluster, which has one errand at a time. A new one replaces the last."""
@@ -37,7 +40,7 @@ class Desk:
         cluster.join(self)
 
     def wanted(self, places: list[Place]) -> list[Place]:
-        return places if self._wants_all else members.subset(places, str(os.getpid()), members.FIRST_SUBSET)
+        return places if self._wants_all else members.subset(places, _SALT, members.FIRST_SUBSET)
 
     def changed(self, pod: Pod | None) -> None:
         if pod and not pod.welcome:
