@@ -1,26 +1,31 @@
-# `make run` streams photographs; `make run DIR=path` your own. `make test` runs the tests, and
-# `make test-ucx` those of the transport again, over UCX.
+# `make run` streams photographs; `make run DIR=path` your own. `make test` runs the tests but for
+# those that train or benchmark, which `make test-long` runs. `make test-ucx` repeats the transport's over UCX.
 # `make e2e` tests the images and the chart on the Kubernetes cluster that KUBECONFIG names.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+LONG := tests/frameworks/test_frameworks.py tests/test_examples.py tests/test_benchmarks.py
 
 # DIR reaches the script through the environment and unexpanded, so that no file name is read as a command.
 override DIR := $(value DIR)
 export DIR
 
-.PHONY: run test test-ucx rdma-libraries rdma-wheels e2e e2e-images e2e-tests wheels lint bench clean
+.PHONY: run test test-long test-ucx rdma-libraries rdma-wheels e2e e2e-images e2e-tests wheels lint bench clean
 
 run: $(VENV)/.has-demo
 	@$(BIN)/python examples/image_folder.py $${DIR:+-- "$$DIR"}
 
 test: $(VENV)/.has-test
 	@$(BIN)/python -m compileall -q protocol worker trainer_client # the tests start a thousand interpreters
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) $(addprefix --ignore ,$(LONG))
+
+test-long: $(VENV)/.has-frameworks
+	$(PYTEST) --dist load $(LONG)
 
 # The transport suite over UCX, on loopback.
 test-ucx: $(VENV)/.has-test $(VENV)/.has-ucx
-	$(BIN)/python -m pytest --ucx --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) --ucx
 
 e2e: e2e-images
 	@$(MAKE) --no-print-directory e2e-tests

@@ -1,10 +1,30 @@
-"""`stats()` tells a slow link from slow workers, on the same link."""
+"""A slow link is told from slow workers, and from frozen ones."""
 
 import json
+import os
 
 from networks import Host, require
+from workers import address_of
 
 SHAPE = "tc qdisc add dev lo root tbf rate 160mbit burst 256k latency 50ms"
+
+
+def test_a_link_so_slow_that_a_frame_takes_over_a_second(serve, script, closing):
+    """Workers that are taken for frozen would take each other's tasks for ever."""
+    host = closing(Host())
+    rate = "48mbit" if os.environ.get("STOKER_TRANSPORT") == "ucx" else "12mbit"  # frames of 4 and of 1 MiB
+    require(*host.prefix, *SHAPE.replace("160mbit", rate).split())
+    workers = [serve(prefix=host.prefix, executors=1) for _ in range(2)]
+    trainer = script(
+        f"""
+        size = {int(rate[:2])} // 12 << 20
+        source = stoker.Map(range(6), lambda index: np.full(size, index, np.uint8))
+        with stoker.Loader(source, None, cluster={address_of(*workers)!r}, steps=6, prefetch=2) as loader:
+            print([int(batch.max()) for batch in loader])
+        """,
+        host.prefix,
+    )
+    assert trainer.output() == str(list(range(6))) and trainer.stderr.count("has no worker") <= 2
 
 
 def test_a_shaped_link_is_named(serve, script, closing):

@@ -21,6 +21,7 @@ from stoker_worker.service.outflow import Outflow
 from stoker_worker.service.session import Host, Session
 
 _ZAP_ENFORCE_DOMAIN = 93
+_UCX_ADVICE = "Check its UCX_NET_DEVICES and UCX_TLS"
 _CLOSING_SECONDS = 2.0
 
 
@@ -62,7 +63,8 @@ class TcpListener:
         for link in self._links:
             self._close_link(link)
         deadline = time.monotonic() + _CLOSING_SECONDS  # UCX's threads must be done before its library goes
-        self._loop.run(lambda: not self._links or time.monotonic() > deadline)
+        self._loop.later(_CLOSING_SECONDS, lambda: None)  # wakes the loop
+        self._loop.run(lambda: not self._links or time.monotonic() >= deadline)
 
     def _guarded(self, domain: bytes, largest_frame: int) -> sockets.Socket:
         router = sockets.new_socket(self._context, zmq.ROUTER, largest_frame)
@@ -119,7 +121,7 @@ class TcpListener:
             if caller := self._callers.get(route):
                 caller.session.close(f"its data connection broke (UCX: {reason})")
             else:
-                self._answer(route, hello, no_ucx=f"UCX does not start: {reason}")
+                self._answer(route, hello, no_ucx=f"UCX does not start: {reason}. {_UCX_ADVICE}")
 
         def linked(way: str) -> None:
             caller = self._callers[route]

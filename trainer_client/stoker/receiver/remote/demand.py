@@ -32,6 +32,7 @@ class Demand:
 
     def __init__(self, now: float) -> None:
         self._begin(now, 0.0)
+        self._judged = now, 0.0
 
     def look(self, now: float, worked: float, *, starved: bool, task_seconds: float) -> Use | None:
         """Call it at even intervals. Now and then it sums up the time since it last did."""
@@ -45,7 +46,13 @@ class Demand:
         use = Use(starved, (worked - self._worked) / seconds)
         mixed = self._starved and not starved
         self._begin(now, worked)
-        return None if mixed else use
+        if mixed:  # a trainer that starves for a moment now and then is judged as a fed one
+            since, before = self._judged
+            if now - since < FED_SECONDS:
+                return None
+            use = Use(False, (worked - before) / (now - since))
+        self._judged = now, worked
+        return use
 
     def _begin(self, now: float, worked: float) -> None:
         self._began, self._worked = now, worked

@@ -10,6 +10,8 @@ from stoker.receiver.remote.line import Problem
 from stoker.receiver.remote.transfer import Transfer
 from stoker_protocol.loop import Action, Loop, Post
 
+_FADING = 0.8
+
 
 class Inlet(abc.ABC):
     """`acknowledge` gets the bytes read so far. After `close`, only transfers are called, to end them."""
@@ -20,6 +22,7 @@ class Inlet(abc.ABC):
         self, loop: Loop, acknowledge: Callable[[int], None], broke: Callable[[Problem], None]
     ) -> None:
         self.progress_at = 0.0  # of the transfers that are under way
+        self.frame_seconds = 0.0  # what a frame has lately taken at most
         self._post_back: Post = loop.door()
         self._acknowledge = acknowledge
         self._broke = broke
@@ -55,7 +58,8 @@ class Inlet(abc.ABC):
 
     def _count(self, size: int, *, last: bool) -> None:
         """In the reading thread. `last` if these bytes end a transfer."""
-        self.progress_at = time.monotonic()
+        now = time.monotonic()
+        self.progress_at, self.frame_seconds = now, max(now - self.progress_at, _FADING * self.frame_seconds)
         total = self._total = self._total + size
         if last or total - self._acknowledged >= self.acknowledge_every:
             self._acknowledged = total

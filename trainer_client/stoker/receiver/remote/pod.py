@@ -229,7 +229,8 @@ class Pod:
         silence = now - self._heard
         if self._tcp and (inlet := self._tcp.inlet) and inlet.expecting:
             inlet.progress_at = max(inlet.progress_at, awake_since)
-            silence = max(silence, now - inlet.progress_at)
+            # Progress shows only as a frame ends. Copying a slow link's tasks would slow it further.
+            silence = max(silence, now - inlet.progress_at - min(2 * inlet.frame_seconds, LOST_SECONDS))
         if silence > LOST_SECONDS:
             self.line_down(
                 Problem(f"has been silent for {LOST_SECONDS:.0f} s: it is frozen, or its link is cut")

@@ -21,6 +21,7 @@ from stoker_protocol.messages import Broken, Fault, Notice, Ready, SourceInfo
 # A job that was ready and then broke, as when its template was killed, is set up again this often.
 _REOPENINGS = 2
 _REMIND_SECONDS = 60.0
+_FLAP_SECONDS = 10.0
 _RETRY_SECONDS = 300.0  # of a set-up that failed on one pod while others serve
 
 
@@ -63,7 +64,7 @@ class Roster:
         self._served: set[Place] = set()  # where the job has been ready, and has not failed since
         self._warned: set[tuple[Place, str]] = set()
         self._outage_since: float | None = None
-        self._remind_at = 0.0
+        self._remind_at, self._warned_at = 0.0, -_FLAP_SECONDS
         self._ranking: Ranking | None = None
         self._demand = Demand(clock())
 
@@ -143,13 +144,15 @@ class Roster:
             self._outage_since = None
             return
         if self._outage_since is None:
-            self._outage_since, self._remind_at = now, now + (0.0 if cluster.ever_up else 2.0)
+            self._outage_since = now
+            # Workers that come and go must not fill the log.
+            self._remind_at = max(now + (0.0 if cluster.ever_up else 2.0), self._warned_at + _FLAP_SECONDS)
         setting = "outage_timeout" if cluster.ever_up else "timeout"
         limit = getattr(cluster.settings, setting)
         if now - self._outage_since >= limit:
             self._tell(cluster.failure(f"has had no worker for {limit:g} s, its {setting}"))
         elif now >= self._remind_at:
-            self._remind_at = now + _REMIND_SECONDS
+            self._warned_at, self._remind_at = now, now + _REMIND_SECONDS
             reason = cluster.failure("has no worker").fault.summary
             self._tell(Notice(logging.WARNING, f"waits for up to {limit:g} s, since {reason}"))
 

@@ -211,7 +211,7 @@ class TcpLine:
             self._loop.later(
                 _GRACE_SECONDS, lambda: None if self._closed else self._down(self._no_link(reason))
             )
-        elif self._go_without_ucx(f"on this machine UCX does not start: {reason}"):
+        elif self._go_without_ucx(f"on this machine UCX does not start: {reason}. See UCX_NET_DEVICES"):
             self._greet(None)
 
     def _no_link(self, reason: str) -> Problem:
