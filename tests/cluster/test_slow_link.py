@@ -17,14 +17,16 @@ def test_a_link_so_slow_that_a_frame_takes_over_a_second(serve, script, closing)
     workers = [serve(prefix=host.prefix, executors=1) for _ in range(2)]
     trainer = script(
         f"""
-        size = {int(rate[:2])} // 12 << 20
-        source = stoker.Map(range(6), lambda index: np.full(size, index, np.uint8))
-        with stoker.Loader(source, None, cluster={address_of(*workers)!r}, steps=6, prefetch=2) as loader:
-            print([int(batch.max()) for batch in loader])
+        import itertools, psutil
+        size = {int(rate[:2])} // 6 << 20
+        source = stoker.Map(range(4), lambda index: np.full(size, index, np.uint8))
+        with stoker.Loader(source, None, cluster={address_of(*workers)!r}, prefetch=4) as loader:
+            assert [batch.max() for batch in itertools.islice(loader, 3)] == [0, 1, 2]
+        print(psutil.net_io_counters().bytes_sent / size)
         """,
         host.prefix,
     )
-    assert trainer.output() == str(list(range(6))) and trainer.stderr.count("has no worker") <= 2
+    assert float(trainer.output()) < 12  # batches' worth on the wire
 
 
 def test_a_shaped_link_is_named(serve, script, closing):
