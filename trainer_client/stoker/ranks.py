@@ -7,11 +7,18 @@ from typing import Any
 from stoker_protocol import arguments
 
 
-def detected() -> tuple[int, int]:
-    """The rank and world size from torch.distributed, else from the environment, else (0, 1)."""
+def of_torch() -> tuple[int, int] | None:
+    """The rank and world size, if torch.distributed has been initialised."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+def detected() -> tuple[int, int]:
+    """The rank and world size from torch.distributed, else from the environment, else (0, 1)."""
+    if found := of_torch():
+        return found
     rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if world in ("", "1"):
         return 0, 1

@@ -217,11 +217,16 @@ def _digest(digest: int, position: int, keys: list[Any]) -> int:
     if position and not digest:
         return 0
     for key in keys[: max(0, _DIGESTED - position)]:
-        digest = derive(text_of(key), digest) >> 12 | 1
+        digest = digest_with(digest, key)
     return digest
 
 
-def text_of(key: Any) -> str:
+def digest_with(digest: int, key: Any) -> int:
+    """Never 0, and small enough for JSON. Saved states hold these, so this is frozen."""
+    return derive(_text_of(key), digest) >> 12 | 1
+
+
+def _text_of(key: Any) -> str:
     """Of a key or a batch of them. Any other kind of key may print an address, and counts for nothing."""
     parts = key if type(key) in (list, tuple) else [key]
     if set(map(type, parts)) == {int}:

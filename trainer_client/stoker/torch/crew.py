@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, IterableDataset
 
 from stoker.loader import Loader
 from stoker.logs import log
+from stoker.ranks import of_torch
 from stoker.torch import collation, datapipes, sources
 from stoker.torch.keys import Keys
 from stoker_protocol import holdings
@@ -23,9 +24,7 @@ _STOCK_PREFETCH_FACTOR = 2
 
 
 def rank_and_world() -> tuple[int, int]:
-    distributed = torch.distributed
-    started = distributed.is_available() and distributed.is_initialized()
-    return (distributed.get_rank(), distributed.get_world_size()) if started else (0, 1)
+    return of_torch() or (0, 1)
 
 
 class Crew:

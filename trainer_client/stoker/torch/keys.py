@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.supplier import AdaptedSampler, text_of
-from stoker_protocol.randomness import derive
+from stoker.supplier import AdaptedSampler, digest_with
 
 
 class Keys(AdaptedSampler):
@@ -48,6 +47,6 @@ class Keys(AdaptedSampler):
         digest = 0
         for position, key in enumerate(keys, 1):
             plain = key.tolist() if isinstance(key, torch.Tensor | np.ndarray) else key
-            digest = derive(text_of(plain), digest) >> 12 | 1
+            digest = digest_with(digest, plain)
             digests.append((position, digest))
             yield key
