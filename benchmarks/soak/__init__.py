@@ -1,0 +1,1 @@
+"""The soak: trainers and workers under random faults, with every byte checked."""
