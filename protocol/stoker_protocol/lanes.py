@@ -15,12 +15,19 @@ _MOST = 8
 _PR_SET_NAME = 15
 
 
+def asked() -> int | None:
+    """Raises ValueError for a setting that is no number."""
+    text = os.environ.get(VARIABLE, "")
+    if text and not text.isdecimal():
+        raise ValueError(f"{VARIABLE} must be a number of threads, not {text!r}")
+    return min(int(text), 64) if text else None
+
+
 @functools.cache
 def wanted() -> int:
     """Zero where no core is to spare."""
-    asked = os.environ.get(VARIABLE, "")
-    if asked.isdecimal():
-        return min(int(asked), 64)
+    if (count := asked()) is not None:
+        return count
     cores = machine.usable_cores() // machine.local_ranks()
     return min(cores // 2, _MOST) if cores >= _FEWEST_CORES else 0
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import zmq
 from zmq.utils import z85
 
-from stoker_protocol import auth, lanes
+from stoker_protocol import auth
 from stoker_protocol.loop import Loop
 from stoker_protocol.shared_memory import libc
 
@@ -24,14 +24,14 @@ _monitors = itertools.count()
 Socket = zmq.Socket[bytes]
 
 
-def new_context() -> zmq.Context[Socket]:
+def new_context(threads: int = 1) -> zmq.Context[Socket]:
     # ZeroMQ allocates each frame. Left alone, malloc maps those afresh, and every page faults.
     if mallopt := getattr(libc, "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
     context: zmq.Context[Socket] = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 1 << 14)
-    context.set(zmq.IO_THREADS, max(1, lanes.wanted()))
+    context.set(zmq.IO_THREADS, threads)
     return context
 
 

@@ -77,8 +77,12 @@ def test_ucx_is_refused_at_once_where_it_cannot_work(monkeypatch):
     monkeypatch.setitem(sys.modules, "ucxx", None)
     with pytest.raises(stoker.ClusterError, match="ucx extra"):
         stoker.connect("tcp://127.0.0.1:1", transport="ucx")
-    monkeypatch.setenv("STOKER_TRANSPORT", "pigeon")
-    with pytest.raises(ValueError, match="STOKER_TRANSPORT"):
+
+
+@pytest.mark.parametrize("name", ["STOKER_TRANSPORT", "STOKER_DATA_THREADS"])
+def test_a_bad_variable_is_named(monkeypatch, name):
+    monkeypatch.setenv(name, "pigeon")
+    with pytest.raises(ValueError, match=f"{name}.*pigeon"):
         stoker.connect("tcp://127.0.0.1:1")
 
 

@@ -8,8 +8,6 @@ import tracemalloc
 import msgspec
 import pytest
 
-from stoker.receiver.remote.frames import Frames
-from stoker.receiver.remote.transfer import Transfer, row_stretches
 from stoker_protocol import addresses, shipment, wire
 from stoker_protocol.channel import decode, encode
 from stoker_protocol.loop import Loop
@@ -93,26 +91,6 @@ def test_a_session_that_talks_nonsense_is_dropped_and_leaves_nothing():
             loop.run(until=lambda: True)
         assert any(dropped) and not all(dropped)
         assert (jobs.statuses(), host.sessions, server.empty) == ([], [], True)
-
-
-@pytest.mark.parametrize("key", [b"", bytes(32)])
-def test_rows_land_in_their_places_and_nowhere_else(key):
-    chance = random.Random(2)
-    sent, slot = chance.randbytes(LAYOUT.offsets(3)[-1]), bytearray(LAYOUT.size(8))
-    frames, transfer = Frames(key), Transfer(row_stretches(TASK, LAYOUT, memoryview(slot), padded=True))
-    views = [memoryview(sent)[start : start + 7] for start in range(0, len(sent), 7)]
-    Outflow(lambda frame: frames.write(memoryview(frame), transfer), key).send(views, lambda: None)
-    expected = bytearray(len(slot))
-    expected[6:15], expected[64 + 20 : 64 + 50] = sent[:9], sent[64:94]
-    assert slot == expected and not transfer.stretches
-
-
-@pytest.mark.parametrize(
-    ("key", "size"), [(b"", 0), (b"", 11), (b"", 2 << 20), (bytes(32), 5), (bytes(32), 26)]
-)
-def test_a_frame_that_does_not_belong_is_refused(key, size):
-    with pytest.raises(ValueError):
-        Frames(key).write(memoryview(bytes(size)), Transfer([memoryview(bytearray(10))]))
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from stoker import reports, runtime
 from stoker.logs import log
 from stoker.receiver.messages import Answer, ClusterSettings, Errand, OpenCluster
 from stoker.snapshot import JobPlan
-from stoker_protocol import addresses, arguments, auth, sources, user_code
+from stoker_protocol import addresses, arguments, auth, lanes, sources, user_code
 from stoker_protocol.arguments import show
 from stoker_protocol.channel import Hangup
 from stoker_protocol.errors import AuthError, ClusterError
@@ -78,6 +78,7 @@ def target_of(
     modules = tuple(arguments.text("each of ship", getattr(module, "__name__", module)) for module in ship)
     if missing := [module for module in modules if not user_code.exists(module)]:
         raise ValueError(f"ship names {show(missing[0])}, which cannot be imported here")
+    lanes.asked()
     service = addresses.service_of(address)
     settings = ClusterSettings(
         address=str(places[0]) if scheme == "ipc" else address.strip(),

@@ -2,7 +2,7 @@
 
 import argparse
 
-from stoker_protocol import addresses, arguments, machine
+from stoker_protocol import addresses, arguments, lanes, machine
 from stoker_protocol.limits import MAX_WORKERS
 from stoker_protocol.sources import Factory
 
@@ -42,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
             idle_seconds=arguments.seconds("--idle-seconds", args.idle_seconds, zero=True),
             drain_seconds=arguments.seconds("--drain-seconds", args.drain_seconds, zero=True),
         )
+        lanes.asked()
     except ValueError as error:
         args.parser.error(str(error))
     serve(config)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import zmq
 from zmq.utils import z85
 
-from stoker_protocol import sockets, wire
+from stoker_protocol import lanes, sockets, wire
 from stoker_protocol.addresses import Place
 from stoker_protocol.channel import decode, encode
 from stoker_protocol.loop import Loop
@@ -29,7 +29,7 @@ class TcpListener:
     def __init__(self, loop: Loop, host: Host, place: Place, data_port: int, tokens: tuple[str, ...]) -> None:
         self._loop = loop
         self._host = host
-        self._context = sockets.new_context()
+        self._context = sockets.new_context(max(1, lanes.wanted()))
         self._allowed = [z85.decode(sockets.curve_keys(token, b"trainer")[0]) for token in tokens]
         self._callers: dict[bytes, _Caller] = {}  # by their control connection
         self._by_name: dict[bytes, _Caller] = {}  # by the user name of their ticket

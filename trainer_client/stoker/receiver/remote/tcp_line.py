@@ -85,17 +85,13 @@ class TcpLine:
     def _try_a_key(self) -> None:
         token = self._tokens[self._tries % len(self._tokens)]
         self._tries += 1
-        socket = self._socket(sockets.CONTROL_FRAME)
+        socket = sockets.new_socket(_context(), zmq.DEALER, sockets.CONTROL_FRAME)
+        socket.ipv6 = ":" in self._place.host
         socket.curve_serverkey = _keys(token, b"worker")[0]
         socket.curve_publickey, socket.curve_secretkey = _keys(token, b"trainer")
         self._control = Reader(self._loop, socket, self._read_control)
         self._control.monitor(sockets.FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED, self._control_event)
         socket.connect(str(self._place))
-
-    def _socket(self, largest_frame: int) -> sockets.Socket:
-        socket = sockets.new_socket(_context(), zmq.DEALER, largest_frame)
-        socket.ipv6 = ":" in self._place.host
-        return socket
 
     def _control_event(self, event: int) -> None:
         assert self._control
@@ -172,8 +168,7 @@ class TcpLine:
                 return
         self.way = Way("zmq", why=self._why)
         place = Place(self._place.host, welcome.data_port)
-        socket = self._socket(wire.DATA_FRAME)
-        self.inlet = ZmqInlet(self._loop, self._acknowledge, self._zmq_broke, socket, place, welcome)
+        self.inlet = ZmqInlet(self._loop, self._acknowledge, self._zmq_broke, place, welcome)
 
     def _ucx_linked(self, over: str) -> None:
         self.way = Way("ucx", over, "both ends have an RDMA device" if self._asked == "auto" else "")

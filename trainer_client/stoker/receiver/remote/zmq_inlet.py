@@ -1,25 +1,24 @@
 """Reads ZeroMQ's data connection: in a lane if there are cores to spare, else on the main thread."""
 
 import functools
-from collections import deque
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Iterator
 
-import zmq
-
-from stoker.receiver.remote.frames import Frames
+from stoker.receiver.remote import zmtp
+from stoker.receiver.remote.frames import UNANNOUNCED, Arrived, Frames
 from stoker.receiver.remote.inlet import Inlet
 from stoker.receiver.remote.line import Problem
 from stoker.receiver.remote.transfer import Transfer
-from stoker_protocol import lanes, sockets
+from stoker_protocol import lanes
 from stoker_protocol.addresses import Place
 from stoker_protocol.loop import Action, Loop, Post
-from stoker_protocol.sockets import NOBLOCK, Reader
 from stoker_protocol.wire import DATA_WINDOW, Welcome
+
+# Within a frame, sleep until this much has come: each wake-up costs as much as reading some tens of KiB.
+_WORTH_WAKING = 256 << 10
 
 
 class ZmqInlet(Inlet):
-    """Takes over `socket`, and connects it to `place`."""
-
     acknowledge_every = DATA_WINDOW // 4
 
     def __init__(
@@ -27,63 +26,91 @@ class ZmqInlet(Inlet):
         loop: Loop,
         acknowledge: Callable[[int], None],
         broke: Callable[[Problem], None],
-        socket: sockets.Socket,
         place: Place,
         welcome: Welcome,
     ) -> None:
         super().__init__(loop, acknowledge, broke)
         self._lane = lanes.take(loop) if lanes.wanted() else None
         self._post: Post = self._lane.post if self._lane else _at_once
+        self._tell = self._post_back  # never at once
         if self._lane is None:
             self._post_back = _at_once
         # The reading thread's:
-        self._frames = Frames(welcome.key)
-        self._transfers: deque[Transfer] = deque()
-        self._reader: Reader
-        self._post(lambda: self._connect(self._lane.loop if self._lane else loop, socket, place, welcome))
+        self._loop = self._lane.loop if self._lane else loop
+        self._connection: socket.socket | None = None
+        self._frames: Frames
+        self._steps: Iterator[Arrived | int]
+        self._wanted = 1  # the bytes that it sleeps for, or UNANNOUNCED while the socket is not watched
+        self._post(lambda: self._connect(place, welcome))
 
     def _read_into(self, transfer: Transfer) -> None:
         def add() -> None:
-            self._transfers.append(transfer)
-            self._reader.check()
+            if self._connection:
+                self._frames.transfers.append(transfer)
+                if self._wanted == UNANNOUNCED:
+                    self._wait_for(self._connection, 1)
 
         self._post(add)
 
     def _stop(self, then: Action) -> None:
         def stop() -> None:
-            self._reader.close()
-            self._transfers.clear()
+            self._disconnect()
             self._post_back(then)
 
         if self._lane:
             self._lane.users -= 1
         self._post(stop)
 
-    def _connect(self, loop: Loop, socket: sockets.Socket, place: Place, welcome: Welcome) -> None:
-        socket.rcvhwm = 4  # so few frames are still in the cache when they are copied, which saves a tenth
-        socket.plain_username, _, socket.plain_password = welcome.ticket.partition(b":")
-        self._reader = Reader(loop, socket, self._read)
-        hung_up = functools.partial(self._fail, Problem("hung up"))
-        self._reader.monitor(sockets.FAILED, lambda _: self._post_back(hung_up))
-        socket.connect(str(place))
-        socket.send(b"", NOBLOCK)  # tells the worker which connection is this session's
-
-    def _read(self) -> None:
-        socket = self._reader.socket
-        if not self._transfers:
-            socket.getsockopt(zmq.EVENTS)  # quietens the descriptor; the frames wait for their word
-            raise zmq.Again
-        transfer, frame = self._transfers[0], socket.recv(NOBLOCK, copy=False)
+    def _connect(self, place: Place, welcome: Welcome) -> None:
         try:
-            with transfer.lock:
-                size = self._frames.write(frame.buffer, transfer)
-        except ValueError as error:
-            self._reader.close()
-            self._post_back(functools.partial(self._distrust, error))
+            connection = self._connection = zmtp.dial(place)
+        except OSError:
+            self._tell(self._hung_up)
             return
-        if not transfer.stretches:
-            self._transfers.popleft()
-        self._count(size, last=not transfer.stretches)
+        self._frames = Frames(connection, welcome.ticket, welcome.key)
+        self._steps = self._frames.steps()
+
+        def connected(events: int) -> None:
+            self._loop.watch(connection.fileno(), self._read)
+            self._read(events)
+
+        self._loop.watch(connection.fileno(), connected, write=True)
+
+    def _read(self, events: int) -> None:
+        try:
+            step = next(self._steps)
+        except OSError:
+            self._disconnect()
+            self._post_back(self._hung_up)
+        except ValueError as error:
+            self._disconnect()
+            self._post_back(functools.partial(self._distrust, error))
+        else:
+            assert self._connection
+            self._wait_for(self._connection, 1 if isinstance(step, Arrived) else min(step, _WORTH_WAKING))
+            if isinstance(step, Arrived):
+                self._count(step.size, last=step.last)
+
+    def _wait_for(self, connection: socket.socket, size: int) -> None:
+        before, self._wanted = self._wanted, size
+        if size == UNANNOUNCED:
+            self._loop.forget(connection.fileno())
+        elif size != before:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+            if before == UNANNOUNCED:
+                self._loop.watch(connection.fileno(), self._read)
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            if self._wanted != UNANNOUNCED:
+                self._loop.forget(connection.fileno())
+            connection.close()
+            self._frames.transfers.clear()
+            self._steps = iter(())  # which held a view of the ring
+
+    def _hung_up(self) -> None:
+        self._fail(Problem("hung up"))
 
 
 def _at_once(action: Action) -> None:
