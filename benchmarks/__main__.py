@@ -4,8 +4,6 @@ The exit status is 1 if a row could not be measured because a trial failed. A mi
 """
 
 import argparse
-import compileall
-import importlib.util
 import json
 import sys
 import time
@@ -13,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import machine, report
 from benchmarks.rows import ROWS
-from benchmarks.runner import Runner, TrialError, UnavailableError
+from benchmarks.runner import Runner, TrialError, UnavailableError, compile_stoker
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -40,13 +38,6 @@ def parse_arguments() -> argparse.Namespace:
     if args.json and not args.json.parent.is_dir():
         parser.error(f"--json: {args.json.parent} is not a folder")
     return args
-
-
-def compile_stoker() -> None:
-    """Cache the bytecode, as pip does for an installed wheel, so that the first trial does not pay for it."""
-    for package in "stoker", "stoker_protocol", "stoker_worker":
-        if (spec := importlib.util.find_spec(package)) and spec.origin:
-            compileall.compile_dir(Path(spec.origin).parent, quiet=2)
 
 
 def measure_row(name: str, runner: Runner) -> report.Row:

@@ -95,22 +95,28 @@ def cells(row: Row) -> list[tuple[str, ...]]:
     ]
 
 
-def table(rows: list[Row]) -> list[str]:
-    """Markdown, aligned so that it also reads well in a terminal."""
-    lines = [HEADINGS, *(line for row in rows for line in cells(row))]
+def markdown(headings: tuple[str, ...], body: list[tuple[str, ...]]) -> list[str]:
+    """A table, aligned so that it also reads well in a terminal."""
+    lines = [headings, *body]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, tuple("-" * width for width in widths))
     return ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
 
 
-def render(setting: dict[str, Any], rows: list[Row]) -> str:
-    results = [figure.result for row in rows for figure in row.figures if figure.target]
-    lines = [
+def hardware(setting: dict[str, Any]) -> list[str]:
+    return [
         "{cpu}, {cores} cores, {memory_gb} GB, Linux {kernel}, load {load_before} before".format(**setting),
         *([f"GPUs: {', '.join(setting['gpus'])}"] if setting["gpus"] else []),
         ", ".join(f"{name} {version}" for name, version in setting["versions"].items()),
+    ]
+
+
+def render(setting: dict[str, Any], rows: list[Row]) -> str:
+    results = [figure.result for row in rows for figure in row.figures if figure.target]
+    lines = [
+        *hardware(setting),
         "",
-        *table(rows),
+        *markdown(HEADINGS, [line for row in rows for line in cells(row)]),
         "",
         *(f"{row.name} {row.status}: {row.reason}" for row in rows if row.reason),
         f"{results.count('met')} of {len(results)} targets met, in {setting['seconds']} s. "

@@ -1,6 +1,8 @@
 """Runs trials, each in a fresh interpreter, and takes their medians."""
 
+import compileall
 import contextlib
+import importlib.util
 import json
 import os
 import signal
@@ -15,6 +17,7 @@ from typing import Any
 Values = dict[str, float]
 Trial = Callable[..., Values]
 
+ROOT = Path(__file__).parent.parent
 TIMEOUT_SECONDS = 600
 # With these, trials would compile Stoker at each start, or send the local rows to the user's cluster.
 WITHHELD = ("PYTHONDONTWRITEBYTECODE", "STOKER_ADDRESS", "STOKER_TOKEN", "STOKER_TOKEN_FILE")
@@ -87,12 +90,22 @@ def medians(results: list[Values]) -> Values:
     return {name: statistics.median(values[name] for values in results) for name in results[0]}
 
 
+def compile_stoker() -> None:
+    """Cache the bytecode, as pip does for an installed wheel, so that the first trial does not pay for it."""
+    for package in "stoker", "stoker_protocol", "stoker_worker":
+        if (spec := importlib.util.find_spec(package)) and spec.origin:
+            compileall.compile_dir(Path(spec.origin).parent, quiet=2)
+
+
+def environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in WITHHELD}
+
+
 def execute(command: list[str], log: Path) -> str | None:
     """Run `command` and say what went wrong, if anything did. Its process group does not outlive it."""
-    env = {name: value for name, value in os.environ.items() if name not in WITHHELD}
     with log.open("wb") as output:
         process = subprocess.Popen(
-            command, cwd=Path(__file__).parent.parent, env=env, stdout=output, stderr=output, process_group=0
+            command, cwd=ROOT, env=environment(), stdout=output, stderr=output, process_group=0
         )
     try:
         status = process.wait(TIMEOUT_SECONDS)

@@ -61,13 +61,13 @@ def steady(loader: Iterable[Any], source: Any, batch_size: int, seconds: float) 
     return rates(steps / elapsed, batch_size, batch_bytes) | costs
 
 
-def repeat_for(seconds: float, step: Callable[[], object]) -> tuple[int, float]:
+def repeat_for(seconds: float, step: Callable[[], object], burst: int = WORKERS) -> tuple[int, float]:
     """Steps made and the time they took. Workers may deliver in bursts of one each, so rounds are whole."""
     steps, started = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - started) < seconds:
-        for _ in range(WORKERS):
+        for _ in range(burst):
             step()
-        steps += WORKERS
+        steps += burst
     return steps, elapsed
 
 

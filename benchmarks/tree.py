@@ -5,6 +5,7 @@ import ctypes
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -19,17 +20,26 @@ class Tree:
     def __init__(self) -> None:
         if LIBC.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
             raise OSError(ctypes.get_errno(), "cannot adopt orphans")
+        self._root = psutil.Process()  # also in a fork
 
     def pids(self) -> list[int]:
-        return [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
+        return [self._root.pid, *(child.pid for child in self._root.children(recursive=True))]
 
     def cpu_share(self, seconds: float) -> float:
         """Sleep, and return the share of one core that the tree used meanwhile."""
-        pids = self.pids()
-        before = {pid: cpu_seconds(pid) for pid in pids}
+        used = self.cpu_clock()
         time.sleep(seconds)
-        used = sum(max(0.0, cpu_seconds(pid) - before[pid]) for pid in pids)
-        return (used + sum(cpu_seconds(pid) for pid in self.pids() if pid not in before)) / seconds
+        return used() / seconds
+
+    def cpu_clock(self) -> Callable[[], float]:
+        """A function that gives the CPU seconds that the tree has used from now on."""
+        before = {pid: cpu_seconds(pid) for pid in self.pids()}
+
+        def used() -> float:
+            known = sum(max(0.0, cpu_seconds(pid) - start) for pid, start in before.items())
+            return known + sum(cpu_seconds(pid) for pid in self.pids() if pid not in before)
+
+        return used
 
     def settle(self) -> None:
         """Wait until prefetching has stopped, for 5 s at most."""
@@ -45,7 +55,7 @@ class Tree:
         """
         pss, memfds = {"Anon": 0, "Shmem": 0}, {}
         for pid in self.pids():
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
                 rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
                 for kind, kilobytes in re.findall(r"Pss_(Anon|Shmem): +(\d+)", rollup):
                     pss[kind] += int(kilobytes) * 1024

@@ -1,0 +1,91 @@
+"""Race Stoker, at its default settings, against each peer, tuned, and the ceiling. Prints Markdown.
+
+The exit status is 1 if a trial failed. A missed target and a peer that cannot run here are only reported.
+"""
+
+import argparse
+import json
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.race import schedule, table
+from benchmarks.race.contestants import CONTESTANTS
+from benchmarks.race.workloads import WORKLOADS
+from benchmarks.runner import compile_stoker
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(WORKLOADS)}")
+    add("--only", metavar="A,B", default=",".join(CONTESTANTS), help="contestants; default: %(default)s")
+    add("--repeats", type=int, metavar="N", help="default: 3, or 1 with --quick")
+    add(
+        "--seconds",
+        type=float,
+        metavar="S",
+        help="on the clock in each trial; default: 2, or 0.1 with --quick",
+    )
+    add("--quick", action="store_true", help="a smoke run on small batches, whose figures do not count")
+    add("--json", type=Path, metavar="FILE", help="write the record there after every trial")
+    add("--plot", type=Path, metavar="FILE", help="draw the results in a .png or .svg file")
+    add("--render", type=Path, metavar="FILE", help="run nothing, and report on the record in that file")
+    args = parser.parse_args()
+    args.only = args.only.split(",")
+    for kind, names, known in ("workload", args.workloads, WORKLOADS), ("contestant", args.only, CONTESTANTS):
+        if unknown := [name for name in names if name not in known]:
+            parser.error(f"no {kind} is named {unknown[0]}; the {kind}s are {', '.join(known)}")
+    if args.repeats is None:
+        args.repeats = 1 if args.quick else 3
+    if args.seconds is None:
+        args.seconds = 0.1 if args.quick else 2
+    if args.repeats < 1 or not 0 < args.seconds <= 60:
+        parser.error("--repeats must be at least 1, and --seconds above 0 and at most 60")
+    for path in filter(None, (args.json, args.plot)):
+        if not path.parent.is_dir():
+            parser.error(f"{path.parent} is not a folder")
+    if args.plot and args.plot.suffix not in (".png", ".svg"):
+        parser.error("--plot must end in .png or .svg")
+    if args.render:
+        try:
+            args.document = json.loads(args.render.read_text())
+            table.render(args.document)
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            parser.error(f"--render: {args.render} is not the record of a race ({error!r})")
+    return args
+
+
+def race(args: argparse.Namespace) -> schedule.Document:
+    compile_stoker()
+    document = schedule.describe(
+        [name for name in WORKLOADS if name in (args.workloads or WORKLOADS)],
+        [name for name in CONTESTANTS if name in args.only],
+        repeats=args.repeats,
+        seconds=args.seconds,
+        quick=args.quick,
+    )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="race") as folder:
+        try:
+            schedule.Race(document, Path(folder), args.json).run()
+        except KeyboardInterrupt:
+            print("Interrupted: this is what was measured.", file=sys.stderr)
+    return document
+
+
+def main() -> int:
+    args = parse_arguments()
+    document = args.document if args.render else race(args)
+    print(table.render(document))
+    if args.plot:
+        from benchmarks.race import plot
+
+        plot.draw(document, args.plot)
+    failed = not document["setting"]["finished"] or any("error" in each for each in document["trials"])
+    return int(failed and not args.render)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

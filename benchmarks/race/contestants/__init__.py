@@ -1,0 +1,18 @@
+"""One module a contestant, with its settings. None imports its library until a trial needs it.
+
+Each has:
+
+- `TITLE`, `PACKAGE` and `IMPORTS`: its name in tables, what to install, and what to import off the clock.
+- `variants(workload)`: the names of the settings that could be the best for it. All run, and the best counts.
+- `opener(source, workload, variant)`: a context for what is off the clock. It gives a function that starts a
+  loader, as a context that gives the iterator. Or else `trial(workload, seconds, tree)`.
+
+It may have `ORDERED = False`, and `start()` if its trials share a service, which then runs in a network
+namespace. Such trials are not forked.
+"""
+
+from benchmarks.race.contestants import ceiling, dataloader, stoker
+
+STOKER, CEILING = "stoker", "ceiling"
+
+CONTESTANTS = {module.__name__.rpartition(".")[2]: module for module in (stoker, dataloader, ceiling)}

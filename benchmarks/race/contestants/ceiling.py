@@ -1,0 +1,103 @@
+"""What no loader can avoid, and nothing else.
+
+Where the trainer has a step, it is that step alone on a batch in hand. Otherwise it is a bare process on each
+core that calls the source, collates into shared memory and touches the pages, with nobody to tell. Each has
+two slots, the fewest that let one batch be read while the next is written. The processes start together, and
+all work until the last has stopped its clock. Start-up has no ceiling.
+"""
+
+import ctypes
+import gc
+import itertools
+import math
+import mmap
+import multiprocessing
+import time
+from typing import Any
+
+import numpy as np
+
+from benchmarks.pool import PATIENCE_SECONDS
+from benchmarks.race import check
+from benchmarks.race.trial import ALL_CPU, MEMORY, Trainer, train
+from benchmarks.race.workloads import Batches, Workload
+from benchmarks.runner import Values
+from benchmarks.throughput import WARM_UP, rates, repeat_for
+from benchmarks.trainer import touch
+from benchmarks.tree import Tree
+
+TITLE, PACKAGE, IMPORTS = "Ceiling", "numpy", ()
+SLOT_BYTES = 64 << 20  # only the pages that are written take memory
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def variants(workload: Workload) -> list[str]:
+    return [] if workload.loaders else ["the step alone" if workload.step else "bare processes"]
+
+
+def trial(workload: Workload, seconds: float, tree: Tree) -> Values:
+    source = workload.make_source()
+    if workload.step:
+        trainer = Trainer(itertools.repeat(Batches(source, workload)[0]), workload, tree)
+        return train(trainer, workload, seconds) | {MEMORY: tree.megabytes()}
+    context = multiprocessing.get_context("fork")
+    together, results, stop = context.Barrier(workload.workers), context.Queue(), context.RawValue("b", 0)
+    arguments = source, workload, seconds, together, results, stop
+    processes = [context.Process(target=work, args=arguments, daemon=True) for _ in range(workload.workers)]
+    for process in processes:
+        process.start()
+    each = [results.get(timeout=seconds + PATIENCE_SECONDS) for _ in processes]
+    megabytes = tree.megabytes()
+    stop.value = 1
+    for process in processes:
+        process.join()
+        if process.exitcode:
+            raise AssertionError(f"a bare process exited with status {process.exitcode}")
+    return {name: sum(values[name] for values in each) for name in each[0]} | {MEMORY: megabytes}
+
+
+class Slots:
+    """Gives out arrays in shared memory. An array that the slot's last batch had too is not made again."""
+
+    def __init__(self) -> None:
+        self._rotation = itertools.cycle([(mmap.mmap(-1, SLOT_BYTES), {}) for _ in range(2)])
+
+    def turn(self) -> None:
+        (self._memory, self._arrays), self._offset = next(self._rotation), 0
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        key = self._offset, shape, dtype
+        if (known := self._arrays.get(key)) is None:
+            array = np.ndarray(shape, dtype, self._memory, self._offset)
+            known = self._arrays[key] = array, self._offset + math.ceil(array.nbytes / 64) * 64
+        array, self._offset = known
+        return array
+
+
+def work(source: Any, workload: Workload, seconds: float, together: Any, results: Any, stop: Any) -> None:
+    gc.disable()
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # so that no sample faults its pages in anew
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(M_TRIM_THRESHOLD, 256 << 20)
+    slots, number, size = Slots(), -1, 0
+    batches, batch = Batches(source, workload, slots.empty), []
+
+    def step() -> None:
+        nonlocal number, size, batch
+        number += 1
+        slots.turn()
+        batch = batches[number]
+        size += touch(batch)
+
+    together.wait(PATIENCE_SECONDS)
+    repeat_for(seconds * WARM_UP, step, 2)
+    size, cpu_before = 0, time.process_time()
+    steps, elapsed = repeat_for(seconds, step, 1)
+    cpu = (time.process_time() - cpu_before) / steps / workload.batch_size * 1e6
+    results.put(
+        rates(steps / elapsed, workload.batch_size, size // steps) | {ALL_CPU: cpu / workload.workers}
+    )
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not stop.value and time.monotonic() < deadline:
+        step()
+    check.contents(batch, source, workload, number * workload.batch_size)

@@ -1,0 +1,126 @@
+"""A process that imports torch and one contestant once, and forks each of its trials.
+
+`Host` is the runner's end. Run as a module, this is the process: it answers each line of JSON with one.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import multiprocessing
+import os
+import select
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import psutil
+
+from benchmarks import pool, runner
+from benchmarks.race import trial
+from benchmarks.race.contestants import CONTESTANTS
+from benchmarks.race.workloads import WORKLOADS
+from benchmarks.tree import Tree
+
+TIMEOUT_SECONDS = 120
+
+
+class Host:
+    def __init__(self, contestant: str, folder: Path, wrapper: Sequence[str] = ()) -> None:
+        """The process works in `folder`."""
+        self._log = folder / f"{contestant}.log"
+        env = runner.environment()
+        paths = [runner.ROOT, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
+        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
+        with self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [*wrapper, sys.executable, "-m", __name__, contestant],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=folder,
+                env=env,
+                process_group=0,
+            )
+
+    def ask(self, call: dict[str, Any] | None) -> runner.Values:
+        """Run a trial. None only waits until the process is ready for one."""
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps(call).encode() + b"\n")
+        if not select.select([self._process.stdout], [], [], TIMEOUT_SECONDS)[0]:
+            answer = {"error": f"did not finish in {TIMEOUT_SECONDS} s"}
+        else:
+            answer = json.loads(self._process.stdout.readline() or '{"error": "its process died"}')
+        if "error" in answer:
+            raise runner.TrialError(answer["error"], self._log.read_text(errors="replace")[-4000:])
+        self._log.write_bytes(b"")
+        return answer
+
+    def close(self) -> None:
+        """The process has adopted its orphans, so none is missed."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            host = psutil.Process(self._process.pid)
+            pool.send([*host.children(recursive=True), host], signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.communicate()
+
+
+def attempt(contestant: ModuleType, call: dict[str, Any], tree: Tree) -> dict[str, Any]:
+    workload = WORKLOADS[call["workload"]]
+    if call["quick"]:
+        workload = dataclasses.replace(
+            workload, steps=workload.steps and 5, loaders=workload.loaders and 2, batch_size=4
+        )
+    try:
+        return trial.run(contestant, call["variant"], workload, call["seconds"], tree)
+    except Exception as error:
+        return failure(error)
+
+
+def failure(error: Exception) -> dict[str, str]:
+    traceback.print_exception(error)
+    return {"error": traceback.format_exception_only(error)[0].strip().splitlines()[0]}
+
+
+def attempt_in_fork(contestant: ModuleType, call: dict[str, Any], tree: Tree) -> dict[str, Any]:
+    context = multiprocessing.get_context("fork")
+    results, sender = context.Pipe(duplex=False)
+    process = context.Process(target=lambda: sender.send(attempt(contestant, call, tree)))
+    process.start()
+    while not results.poll(0.5) and process.is_alive():
+        pass
+    answer = results.recv() if results.poll() else {"error": f"exited with status {process.exitcode}"}
+    process.join(3)
+    _, left = psutil.wait_procs(psutil.Process().children(recursive=True), timeout=1)
+    pool.send(left, signal.SIGKILL)  # or they would take time and memory from the next trial
+    psutil.wait_procs(left, timeout=5)
+    return answer
+
+
+def serve(name: str) -> None:
+    answers = open(os.dup(1), "w", buffering=1)  # noqa: SIM115
+    os.dup2(2, 1)  # what the contestant prints goes to the log
+    contestant, tree, problem = CONTESTANTS[name], Tree(), None
+    start = getattr(contestant, "start", None)
+    try:
+        for module in "torch", *contestant.IMPORTS:  # a real trainer has torch, which makes forking dearer
+            importlib.import_module(module)
+        if start:
+            start()
+    except Exception as error:
+        problem = failure(error)
+    for call in map(json.loads, sys.stdin):
+        answer = problem or (call and (attempt if start else attempt_in_fork)(contestant, call, tree))
+        print(json.dumps(answer or {}), file=answers)
+    pool.send(psutil.Process().children(recursive=True), signal.SIGKILL)  # the runner has died
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
