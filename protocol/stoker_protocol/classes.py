@@ -43,19 +43,9 @@ def token_of(cls: type) -> int | None:
 
 
 def find(token: int, module: str, qualname: str, copy: bytes | None = None) -> type:
-    """A warm job's tokens may come from an earlier trainer. Then the newest class of that name is meant."""
-    name = qualname.rpartition(".")[2]  # by value, a class loses the rest
     cls = _classes.get(token)
-    if cls is None or cls.__qualname__.rpartition(".")[2] != name:
-        alike = [cls for cls in _all_classes() if cls.__qualname__.rpartition(".")[2] == name]
-        exact = [cls for cls in alike if id(cls) == token]
-        alike = exact or [cls for cls in alike if cls.__module__ == module]
-        if _tokens is not None and copy and not (alike and _is_shipped(alike[-1])):
-            exact = alike = [pickle.loads(copy)]
-            _tokens[id(exact[0])] = token
-        if not alike:
-            raise LookupError(f"the class {module}.{qualname} cannot be found")
-        cls = _classes[token] = exact[0] if exact else _named(module, qualname) or alike[-1]
+    if cls is None or _own_name(cls.__qualname__) != _own_name(qualname):
+        cls = _classes[token] = _search(token, module, qualname, copy)
     return cls
 
 
@@ -68,6 +58,30 @@ def by_value(cls: type) -> bytes | None:
             copy = b""
         _copies[cls] = copy if 0 < len(copy) < _MAX_COPY else None
     return _copies[cls]
+
+
+def _search(token: int, module: str, qualname: str, copy: bytes | None) -> type:
+    """A warm job's tokens may come from an earlier trainer. Then the newest class of that name is meant."""
+    newest = _newest(token, module, _own_name(qualname))
+    if _tokens is not None and copy and (newest is None or not _is_shipped(newest)):
+        copied: type = pickle.loads(copy)
+        _tokens[id(copied)] = token
+        return copied
+    if newest is None:
+        raise LookupError(f"the class {module}.{qualname} cannot be found")
+    return newest if id(newest) == token else _named(module, qualname) or newest
+
+
+def _newest(token: int, module: str, name: str) -> type | None:
+    """Of the classes with that name, the token's own, or else the module's last."""
+    alike = [cls for cls in _all_classes() if _own_name(cls.__qualname__) == name]
+    found = [cls for cls in alike if id(cls) == token] or [cls for cls in alike if cls.__module__ == module]
+    return found[-1] if found else None
+
+
+def _own_name(qualname: str) -> str:
+    """By value, a class loses the rest."""
+    return qualname.rpartition(".")[2]
 
 
 def _is_shipped(cls: type) -> bool:
