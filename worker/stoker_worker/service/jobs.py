@@ -6,7 +6,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from msgspec.structs import replace
 
@@ -33,13 +33,18 @@ class User(Protocol):
 
     preloads: bool
 
-    def send_job(self) -> None:
-        """Ends in a call of `Jobs.shipped`, or of `leave`."""
-
     def notice(self, notice: Notice) -> None: ...
 
     def retired(self) -> None:
         """Its job has been evicted, replaced or has failed, and takes no new users."""
+
+
+@runtime_checkable
+class Sender(Protocol):
+    """A user that has the job. A preload's is in stock."""
+
+    def send_job(self) -> None:
+        """Ends in a call of `Jobs.shipped`, or of `leave`."""
 
 
 @dataclass(eq=False)
@@ -181,9 +186,10 @@ class Jobs:
     def _ask(self, job: WarmJob) -> None:
         if stocked := self._stock.get(job.manifest.digest()):
             self._loop.soon(lambda: self.shipped(job, *stocked))
-        elif not job.payload_bytes and job.sender is None and job.users:
-            sender = job.sender = job.users[0]
-            self._loop.soon(lambda: sender.send_job() if job.sender is sender else None)
+        elif not job.payload_bytes and job.sender is None:
+            sender = job.sender = next((user for user in job.users if isinstance(user, Sender)), None)
+            if sender is not None:
+                self._loop.soon(lambda: sender.send_job() if job.sender is sender else None)
 
     def _heard(self, job: WarmJob, report: Report) -> None:
         name, digest = job.manifest.name, job.manifest.digest()

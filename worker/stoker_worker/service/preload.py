@@ -40,9 +40,6 @@ class Preload:
         self._parcel.close()
         self._reap()
 
-    def send_job(self) -> None:
-        """The job table has it in stock."""
-
     def notice(self, notice: Notice) -> None:
         pass
 
