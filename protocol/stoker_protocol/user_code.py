@@ -1,17 +1,16 @@
 """Finds the user's own modules that a job needs, and reads them."""
 
-import functools
 import importlib.machinery
 import importlib.util
 import os
 import re
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import xxhash
+
+from stoker_protocol import origins
 
 MAX_BYTES = 256 << 20
 MAX_FILES = 10_000
@@ -20,7 +19,7 @@ _CODE = (".py", ".so")
 _RESOURCES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".txt")
 _MAX_RESOURCE = 1 << 20
 _MAX_ENTRIES = 2000  # a folder with more is data
-_NEVER = {"__main__", "stoker", "stoker_protocol", "stoker_worker", *sys.stdlib_module_names}
+_NEVER = {"__main__", *origins.EVERYWHERE}
 # Far quicker than parsing, and a false match only ships one module more.
 _IMPORT = re.compile(
     rb"(?:^|[;:])[ \t]*(?:from[ \t]+(\w+)[\w.]*[ \t]+import\b|import[ \t]+([\w., \t]+))", re.M
@@ -94,7 +93,7 @@ def _users_modules() -> Iterator[tuple[str, object, str]]:
     for name, module in list(sys.modules.items()):
         path = getattr(module, "__dict__", {}).get("__file__")
         ours = name.startswith("_") or name.partition(".")[0] in _NEVER
-        if isinstance(path, str) and "-packages/" not in path and not ours:
+        if isinstance(path, str) and not ours and not origins.is_installed(path):
             yield name, module, path
 
 
@@ -119,13 +118,13 @@ def _paths_of(top: str) -> Iterator[tuple[str, Path]]:
         return
     if spec.submodule_search_locations is not None:
         for folder in map(Path, spec.submodule_search_locations):
-            if folder.is_dir() and not _is_installed(folder):
+            if folder.is_dir() and not origins.is_installed(folder):
                 yield from _package_paths(top, folder, resources=spec.has_location)
     elif (
         spec.has_location
         and spec.origin
         and (path := Path(spec.origin)).is_file()
-        and not _is_installed(path)
+        and not origins.is_installed(path)
     ):
         yield top + (".py" if path.suffix == ".py" else path.name[path.name.index(".") :]), path
 
@@ -149,13 +148,3 @@ def _package_paths(name: str, folder: Path, *, resources: bool, depth: int = 0) 
             or (resources and entry.name.endswith(_RESOURCES) and entry.stat().st_size <= _MAX_RESOURCE)
         ):
             yield f"{name}/{entry.name}", Path(entry)
-
-
-def _is_installed(path: Path) -> bool:
-    parts = path.parts
-    return "site-packages" in parts or "dist-packages" in parts or any(map(path.is_relative_to, _libraries()))
-
-
-@functools.cache
-def _libraries() -> list[str]:
-    return [sysconfig.get_path("stdlib"), *site.getsitepackages()]

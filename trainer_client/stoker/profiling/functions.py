@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from stoker.profiling.figures import Function
 from stoker.profiling.spans import Span
+from stoker_protocol.origins import below_packages
 from stoker_worker.profiling.events import Frame, Stack
 
 Stacks = list[tuple[Stack, float]]
@@ -68,7 +69,7 @@ def _with_one_path_a_file(stacks: Stacks) -> Stacks:
         if is_users(file):
             tail = next((each for each in shipped if f"/{file}".endswith(f"/{each}")), file)
         else:
-            tail = "library " + file.rpartition("-packages/")[2].rpartition(_STDLIB)[2]
+            tail = "library " + (below_packages(file) or file).rpartition(_STDLIB)[2]
         paths[file] = first.setdefault(tail, file)
     if len(first) == len(files):
         return stacks
@@ -79,4 +80,5 @@ def _with_one_path_a_file(stacks: Stacks) -> Stacks:
 
 
 def is_users(file: str) -> bool:
-    return not any(part in file for part in ("-packages/", _STDLIB, "<frozen "))
+    """It may be a worker's file."""
+    return below_packages(file) is None and _STDLIB not in file and "<frozen " not in file

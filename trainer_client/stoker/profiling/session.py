@@ -19,7 +19,7 @@ from stoker.profiling.driving import Hung, Progress
 from stoker.profiling.logbooks import LocalBook, RemoteBook
 from stoker.profiling.request import Request
 from stoker.profiling.spans import FRESH, HERE, Log
-from stoker_protocol import sources
+from stoker_protocol import origins, sources
 from stoker_protocol.errors import ClusterError, SourceError, StokerError
 from stoker_protocol.packing import pack, unpack
 from stoker_protocol.sources import Factory, Job, Map
@@ -31,15 +31,7 @@ Book = TypeVar("Book", LocalBook, RemoteBook)
 
 _MAX_WORKERS = 16  # as many as a loader starts with
 _READ_SECONDS = 5.0
-_AT_HAND = {
-    "__main__",
-    "cloudpickle",
-    "numpy",
-    "stoker",
-    "stoker_protocol",
-    "stoker_worker",
-    *sys.stdlib_module_names,
-}
+_AT_HAND = {"__main__", "cloudpickle", "numpy", *origins.EVERYWHERE}
 
 
 class Session:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from stoker.profiling.figures import Advice, Figures, Function, Pickle, Run, Samples, Startup
 from stoker.profiling.units import counted, duration, size
 from stoker_protocol.arguments import show
+from stoker_protocol.origins import below_packages
 
 _WIDTH = 100
 _TWO_TICKS = 0.01  # less is chance
@@ -149,7 +150,7 @@ def _functions(functions: list[Function], title: str) -> Iterator[str]:
 
 
 def _short(file: str) -> str:
-    return file.rpartition("-packages/")[2] if "-packages/" in file else os.path.basename(file)
+    return below_packages(file) or os.path.basename(file)
 
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
