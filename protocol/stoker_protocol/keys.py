@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stoker_protocol.messages import Kind, SourceInfo
+from stoker_protocol.messages import Kind, Part, SourceInfo, Task
 from stoker_protocol.orders import Keys, Order, Recipe, Span
 from stoker_protocol.packing import unpack
 from stoker_protocol.permutation import shuffled
@@ -23,6 +23,14 @@ def keys_of(order: Order, recipe: Recipe, info: SourceInfo, first: int, stop: in
         if recipe.shuffle:
             return shuffled(info.length, recipe.seed, order.lap, start + first, start + stop)
     return range(start + first, start + stop)
+
+
+def keys_for(task: Task, info: SourceInfo, of: Task | Part) -> Sequence[Any]:
+    """The keys of the task's own rows, or of one of its parts."""
+    if not of.rows:
+        return keys_of(task.order, task.recipe, info, of.first, of.stop)
+    keys = keys_of(task.order, task.recipe, info, 0, of.rows[-1] + 1)
+    return [keys[row] for row in of.rows]
 
 
 def replacements(order: Order, recipe: Recipe, info: SourceInfo, row: int) -> Iterator[Any]:

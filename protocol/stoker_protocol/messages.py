@@ -2,8 +2,10 @@
 
 import enum
 import itertools
+from collections.abc import Iterable, Iterator
 
 import xxhash
+from msgspec.structs import astuple
 
 from stoker_protocol.orders import Mark, Order, Recipe, Record
 
@@ -78,6 +80,8 @@ class SourceInfo(Record):
     streams: int = 0
     whole: bool = False  # one call makes a whole batch
     exclusive: bool = False  # an iterable object, which may hold its position: one reader to an executor
+    cached: bool = False
+    cache_memory: int | None = None  # what the user asked for
 
 
 class Fault(Record):
@@ -97,6 +101,7 @@ class Part(Record):
     stop: int
     form: Form
     blob: Blob | None
+    rows: tuple[int, ...] = ()  # of its samples, if its task's were scattered
 
 
 class Task(Record):
@@ -120,6 +125,43 @@ class Task(Record):
     # For samples so tiny that noting each would cost a tenth: note only segments. A retry notes each again.
     brisk: bool = False
     compact: bool = False  # `slot` has only this task's rows, as on a remote worker
+    # Rising. If there are any, `first` to `stop` only number the task's samples, and these are their rows.
+    rows: tuple[int, ...] = ()
+    home: str = ""  # the worker that should run it
+    keep: bool = True  # its samples may go into the cache
+    share: bool = False  # an equal task's result will do
+
+    def row_at(self, number: int) -> int:
+        """The batch's row for a number from `first` to `stop`, such as an executor's note has."""
+        return self.rows[number - self.first] if self.rows and self.first <= number < self.stop else number
+
+    def stretches(self, layout: Layout) -> Iterator[tuple[int, int, int]]:
+        """Where its bytes lie in a slot of only its rows, where they lie in the batch's, and how many."""
+        count = self.stop - self.first
+        own, whole = layout.offsets(count), layout.offsets(self.order.rows)
+        if count == self.order.rows:
+            yield 0, 0, whole[-1]
+            return
+        runs = [(0, self.first, count)]
+        if rows := self.rows:
+            starts = [at for at in range(count) if not at or rows[at] != rows[at - 1] + 1]
+            runs = [(at, rows[at], end - at) for at, end in itertools.pairwise([*starts, count])]
+        for column, width in enumerate(layout.widths):
+            for at, row, length in runs if width else ():
+                yield own[column] + at * width, whole[column] + row * width, length * width
+
+
+class Reuse(Record):
+    """Of a task's or a batch's samples."""
+
+    hits: int = 0  # in the cache
+    misses: int = 0
+    shared: int = 0  # computed for another loader
+    unshared: int = 0  # computed for this one, under share=True
+
+    @staticmethod
+    def sum(counts: "Iterable[Reuse | None]") -> "Reuse":
+        return Reuse(*map(sum, zip(*map(astuple, filter(None, counts)), strict=True)))
 
 
 class Done(Record):
@@ -136,6 +178,7 @@ class Done(Record):
     mark: Mark | None = None
     fault: Fault | None = None
     forgiven: list[Fault] = []  # noqa: RUF012 (msgspec copies it)
+    reuse: Reuse | None = None
 
 
 class Lost(Record):
@@ -240,7 +283,7 @@ class Forkable(Record):
 
 
 class Fork(Record):
-    """Server to template, with the new executor's channel and note."""
+    """Server to template, with the new executor's channel and note, and the job's cache."""
 
     executor: int
 

@@ -37,6 +37,8 @@ def offer(
             "collate": _digest(job.collate, modules, job.source),
             "worker_init": _digest(job.worker_init, modules, job.source),
         }
+        if job.caching:
+            parts["cache"] = _digest([job.caching.then, job.caching.memory], modules, job.source)
         if job.env:
             parts["env"] = digest_of([ascii(sorted(job.env.items())).encode()])
         if pickled:

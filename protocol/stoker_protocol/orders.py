@@ -41,6 +41,7 @@ class Keys(Record):
     start: int
     rows: int
     packed: bytes  # (the keys, the lap's first keys as replacements)
+    buckets: bytes = b""  # for a Cached on a cluster; see buckets.py
 
 
 class Mark(Record):

@@ -1,20 +1,17 @@
-"""Seeds, and the generator behind `stoker.rng()`."""
+"""The generator behind `stoker.rng()`."""
 
 import contextlib
-import struct
 from collections.abc import Callable, Iterator
 
 import numpy as np
-import xxhash
+
+from stoker_protocol.seeds import derive
+
+__all__ = ["derive", "rng", "sampling"]
 
 # Gives a seed that stands for the sample being made.
 _current_seed: Callable[[], int] | None = None
 _current: tuple[int | None, np.random.Generator] | None = None
-
-
-def derive(purpose: str, *numbers: int) -> int:
-    """64 bits from integers of up to 64 bits each. Users' batches follow them, so this is frozen."""
-    return xxhash.xxh64_intdigest(purpose.encode() + struct.pack(f"<{len(numbers)}Q", *numbers))
 
 
 def rng() -> np.random.Generator:

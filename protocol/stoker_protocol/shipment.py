@@ -19,7 +19,7 @@ from stoker_protocol import classes
 from stoker_protocol.arguments import show
 from stoker_protocol.pickling import JobPickler, JobUnpickler
 from stoker_protocol.shared_memory import PAGE, map_file
-from stoker_protocol.sources import Factory, Job, callback_of
+from stoker_protocol.sources import Factory, Job
 
 _FOOTER = struct.Struct("<Q")
 
@@ -29,13 +29,12 @@ class Pickled:
 
     def __init__(self, job: Job) -> None:
         stream = io.BytesIO()
-        roots = {"source": callback_of(job.source), "collate": job.collate}
         pickler = JobPickler(
-            stream, roots, has_set_up=isinstance(job.source, Factory) or bool(job.worker_init)
+            stream, job.roots(), has_set_up=isinstance(job.source, Factory) or bool(job.worker_init)
         )
         pickler.dump(job.source)
         source_size, source_buffers = stream.tell(), len(pickler.buffers)
-        pickler.dump((job.collate, job.worker_init, job.env))
+        pickler.dump((job.collate, job.worker_init, job.env, *filter(None, [job.caching])))
         job_size = stream.tell()
         pickler.dump(list(pickler.by_value))
         pickled, buffers = stream.getbuffer(), pickler.buffers

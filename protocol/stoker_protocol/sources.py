@@ -3,8 +3,8 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from stoker_protocol import arguments
 from stoker_protocol.adapting import Adapter
@@ -111,6 +111,49 @@ class Factory:
         self.length = None if length is None else arguments.integer("length", length, 0)
 
 
+class Cached:
+    """Keeps the samples of `source` in the workers' memory, and gives `then(sample)`, computed each time.
+
+    `memory` limits the bytes on each worker; by default it is a quarter of what that has.
+    """
+
+    def __init__(
+        self, source: Any, then: Callable[[Any], Any] | None = None, *, memory: float | None = None
+    ) -> None:
+        if isinstance(source, Cached):
+            raise TypeError("source is a stoker.Cached already")
+        if not isinstance(source, Factory):
+            check_cacheable(describe(source, measure=False))
+        if then is not None:
+            arguments.function("then", then)
+        if isinstance(memory, float) and memory.is_integer():
+            memory = int(memory)  # as in 2e9
+        self.source = source
+        self.then = then
+        self.memory = None if memory is None else arguments.integer("memory", memory, 1)
+
+    def __len__(self) -> int:
+        """For samplers that ask their dataset."""
+        return len(self.source)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise TypeError(
+            "a stoker.Cached has samples only as the very source of a stoker.Loader: put a Subset or any "
+            "other wrapper inside it. To look at a sample, use its .source and .then"
+        )
+
+
+@dataclass
+class Caching:
+    """What a Cached adds to its source."""
+
+    then: Callable[[Any], Any] | None
+    memory: int | None
+
+
 @dataclass
 class Job:
     """All of the user's code that a worker runs for a loader."""
@@ -119,6 +162,20 @@ class Job:
     collate: str | Callable[[list[Any]], Any]
     worker_init: Callable[[], Any] | None
     env: dict[str, str]
+    caching: Caching | None = None
+
+    def roots(self) -> dict[str, Any]:
+        """Where to look for what it holds. Seeds follow these names."""
+        roots = {"source": callback_of(self.source), "collate": self.collate}
+        return roots | {"then": self.caching.then} if self.caching else roots
+
+    def with_source(self, source: Any) -> "Job":
+        """A Cached is taken apart, so that everything else sees the kind of source inside it."""
+        if not isinstance(source, Cached):
+            return replace(self, source=source)
+        if self.caching:
+            raise TypeError("a stoker.Cached holds a Factory that makes another")
+        return replace(self, source=source.source, caching=Caching(source.then, source.memory))
 
 
 def job_of(source: Any, collate: Any, worker_init: Any, env: Any) -> Job:
@@ -127,10 +184,26 @@ def job_of(source: Any, collate: Any, worker_init: Any, env: Any) -> Job:
         collate = arguments.choice("collate", collate, COLLATES)
     if worker_init is not None:
         arguments.function("worker_init", worker_init)
-    if isinstance(source, Map):
-        source = copy.copy(source)
-        source.keys = ()  # they stay in the trainer
-    return Job(source, collate, worker_init, arguments.environment({} if env is None else env))
+    job = Job(None, collate, worker_init, arguments.environment({} if env is None else env)).with_source(
+        source
+    )
+    if isinstance(job.source, Map):
+        job.source = copy.copy(job.source)
+        job.source.keys = ()  # they stay in the trainer
+    return job
+
+
+def uncached(source: Any) -> Any:
+    return source.source if isinstance(source, Cached) else source
+
+
+def check_cacheable(info: SourceInfo) -> None:
+    if info.kind in (Kind.CALLBACK, Kind.STREAMS):
+        what = "a Callback" if info.kind is Kind.CALLBACK else "a stream"
+        raise TypeError(
+            f"stoker.Cached needs a key that means the same sample in every epoch, and {what} has none: "
+            "give it an object with __getitem__, or a stoker.Map"
+        )
 
 
 def is_iterable(value: Any) -> bool:
@@ -150,6 +223,7 @@ def is_generator_function(value: Any) -> bool:
 
 def callback_of(source: Any) -> Any:
     """The user's own object inside a source."""
+    source = uncached(source)
     if isinstance(source, Factory):
         return source.target
     return source.fn if isinstance(source, Callback | Map | Streams) else source
@@ -157,7 +231,7 @@ def callback_of(source: Any) -> Any:
 
 def name_of(source: Any) -> str:
     thing = callback_of(source)
-    if isinstance(source, Factory) and isinstance(thing, str):
+    if isinstance(uncached(source), Factory) and isinstance(thing, str):
         return thing.partition(":")[2]
     if isinstance(thing, Adapter):
         return thing.name
@@ -190,6 +264,9 @@ def describe(source: Any, *, measure: bool = True) -> SourceInfo:
     """Tells the kind of anything but a Factory. With `measure`, it calls an indexed source's `__len__`."""
     name = name_of(source)
     cls = type(source)
+    if isinstance(source, Cached):
+        unbuilt = isinstance(source.source, Factory)
+        return SourceInfo(Kind.INDEXED, name) if unbuilt else describe(source.source, measure=measure)
     if isinstance(source, Callback):
         return SourceInfo(Kind.CALLBACK, name, source.length, whole=source.batch)
     if isinstance(source, Map):

@@ -16,7 +16,7 @@ from stoker_protocol.errors import (
     StokerError,
 )
 from stoker_protocol.randomness import rng
-from stoker_protocol.sources import BatchInfo, Callback, Factory, Map, SampleInfo, Streams
+from stoker_protocol.sources import BatchInfo, Cached, Callback, Factory, Map, SampleInfo, Streams
 from stoker_protocol.wire import RELEASE
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ __version__ = RELEASE
 __all__ = [
     "AuthError",
     "BatchInfo",
+    "Cached",
     "Callback",
     "Cluster",
     "ClusterError",

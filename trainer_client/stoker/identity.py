@@ -44,6 +44,8 @@ def identity(job: Job, key: str | None, start: str) -> Hashable | None:
     if key is None and not isinstance(source, Factory):
         return None
     parts: list[Any] = [type(source), job.collate, job.worker_init, sorted(job.env.items()), start, key]
+    if job.caching:
+        parts += [job.caching.then, job.caching.memory]
     if key is None:
         parts += [source.target, source.args, source.kwargs, repr(sorted(os.environ.items())), os.getcwd()]
     else:

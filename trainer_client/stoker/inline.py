@@ -10,12 +10,14 @@ from stoker import runtime
 from stoker.leases import Leases
 from stoker.receiver.intake import Intake
 from stoker.receiver.messages import Settings, ToReceiver, ToTrainer
+from stoker_protocol import machine, shared_memory
 from stoker_protocol.channel import Hangup
 from stoker_protocol.faults import fault_of
 from stoker_protocol.messages import Broken, Done, Fault, Ready, Returned, Task
 from stoker_protocol.shared_memory import RingView
 from stoker_protocol.sources import Job
 from stoker_worker import setup
+from stoker_worker.cache import Cache
 from stoker_worker.runner import Runner
 from stoker_worker.seeding import Seeder
 from stoker_worker.streams import UsedUp
@@ -30,6 +32,7 @@ class Inline:
     def __init__(self, job: Job, settings: Settings) -> None:
         self._job = job
         self._runner: Runner | None = None
+        self._cache: Cache | None = None
         self._error: BaseException | None = None
         self._tasks: deque[Task] = deque()
         self._outbox: list[ToTrainer] = []
@@ -81,6 +84,8 @@ class Inline:
     def close(self) -> None:
         self.interrupt()
         self._runner = None
+        if self._cache:
+            self._cache.close()
         self._ring.close()
         self.leases.close()
 
@@ -108,6 +113,12 @@ class Inline:
             self._outbox.append(Broken(fault_of(error, "could not be set up:")))
         else:
             self._runner = Runner(prepared, memoryview(bytearray(64)).cast("q"))
+            with runtime.lock:
+                self._cache = self._runner.use_cache(
+                    shared_memory.create("cache", 3 * machine.memory_share())
+                )
+                if self._cache:
+                    runtime.private.add(self._cache)
             self._intake.from_worker(Ready(prepared.info), [])
 
     def _run(self, runner: Runner, task: Task) -> None:

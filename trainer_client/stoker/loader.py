@@ -20,7 +20,7 @@ class Loader:
 
     Args:
         source: An object with `__len__` and `__getitem__`, an iterable, a generator function, or a
-            `Callback`, `Map`, `Streams` or `Factory`.
+            `Callback`, `Map`, `Streams`, `Factory` or `Cached`.
         batch_size: Samples a batch in this process. None yields the source's items as they are.
         shuffle: Permute an indexed source anew in each epoch.
         seed: Drives the shuffle, and every generator that a callback draws from.

@@ -48,6 +48,7 @@ class Options:
     max_errors: int
 
     def __post_init__(self) -> None:
+        self.given_source, self.source = self.source, sources.uncached(self.source)
         self._check_output()
         self._check_order()
         self._check_samplers()
@@ -94,7 +95,7 @@ class Options:
         return next((each for each in found if callable(getattr(each, "set_epoch", None))), None)
 
     def job(self) -> sources.Job:
-        return sources.job_of(self.source, self.collate, self.worker_init, self.env)
+        return sources.job_of(self.given_source, self.collate, self.worker_init, self.env)
 
     @property
     def inline(self) -> bool:

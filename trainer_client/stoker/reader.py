@@ -193,6 +193,7 @@ class Reader:
             "memory": self.options.memory,
             "ring_bytes": 0 if feed.closed else gauges[Gauge.RING_BYTES],
             "restarts": tally.total(Gauge.RESTARTS),
+            **tally.reuse(),
         }
 
     def _connect(self, earlier: Outline | None) -> None:
@@ -230,6 +231,8 @@ class Reader:
         tally.samples += delivery.count
         tally.bytes += delivery.size
         tally.repeated += delivery.repeated
+        if delivery.reuse:
+            tally.count_reuse(delivery.reuse)
         progress.used = True
         progress.place = progress.past(delivery.after, batches=1, errors=len(delivery.forgiven))
         return batch

@@ -5,10 +5,13 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+from msgspec.structs import astuple
+
 from stoker.bottleneck import READING_SECONDS, Bottleneck, Reading, Verdict
 from stoker.leases import Leases
 from stoker.logs import log
 from stoker.receiver.messages import Gauge, waited_seconds
+from stoker_protocol.messages import Reuse
 
 _STARVED_SECONDS = 1.0
 _CURES = {
@@ -34,6 +37,7 @@ class Tally:
     first_batch_seconds: float | None = None
     key_seconds: float = 0.0
     unpack_seconds: float = 0.0
+    _reuse: Reuse = field(default_factory=Reuse)
     _earlier: Counter[int] = field(default_factory=Counter)  # the gauges of feeds that refresh() has replaced
     _bottleneck: Bottleneck = field(default_factory=Bottleneck)
     _last_batch_at: float = 0.0
@@ -96,6 +100,21 @@ class Tally:
         if (starved := self._bottleneck.note(reading)) and starved.limit and not self._advised:
             text = f"the trainer waits {starved.wait_share:.0%} of the time for {_CURES[starved.limit]}"
             log(logging.WARNING, self.name, text)
+
+    def count_reuse(self, reuse: Reuse) -> None:
+        self._reuse = Reuse.sum([self._reuse, reuse])
+
+    def reuse(self) -> dict[str, float | None]:
+        """As keys of `stats()`."""
+        hits, misses, shared, unshared = astuple(self._reuse)
+        return {
+            "cache_hits": hits,
+            "cache_misses": misses,
+            "cache_hit_rate": hits / (hits + misses) if hits + misses else None,
+            "share_hits": shared,
+            "share_misses": unshared,
+            "share_hit_rate": shared / (shared + unshared) if shared + unshared else None,
+        }
 
     def _advise_on_one_stream(self, reading: Reading, workers: int) -> None:
         waited = reading.waited - self._wait_before_first

@@ -20,9 +20,7 @@ class Epochs:
 
     def __init__(self, prepared: Prepared) -> None:
         self._prepared = prepared
-        roots = [thing.__self__ if inspect.ismethod(thing) else thing for thing in prepared.roots().values()]
-        owners = {id(owner): owner for root in roots for owner in _owners(root)}
-        self._owners = list(owners.values())
+        self._owners = _told(prepared)
         self._orders = [(owner, name, held.copy()) for owner in self._owners for name, held in _orders(owner)]
         self._told = False
 
@@ -44,7 +42,21 @@ class Epochs:
         return bool(self._owners)
 
 
+def left_untold(prepared: Prepared) -> bool:
+    """Whether the source has a `set_epoch` that is not called, since its samples are cached."""
+    told = set(map(id, _told(prepared)))
+    return any(id(owner) not in told for owner in _owners(prepared.roots()["source"]))
+
+
+def _told(prepared: Prepared) -> list[Any]:
+    roots = prepared.roots()
+    if prepared.job.caching:
+        del roots["source"]
+    return list({id(owner): owner for root in roots.values() for owner in _owners(root)}.values())
+
+
 def _owners(thing: Any) -> list[Any]:
+    thing = thing.__self__ if inspect.ismethod(thing) else thing
     if callable(getattr(thing, "set_epoch", None)):
         return [thing]
     return [owner for inner in wrapped_by(thing) for owner in _owners(inner)]

@@ -17,7 +17,7 @@ _WEIGH_SECONDS = 0.25
 _WEIGH_SHARE = 0.005  # of the executor's time: weighing walks its page tables
 
 
-def run(channel_fd: int, note_fd: int, prepare: Callable[[], setup.Prepared]) -> None:
+def run(channel_fd: int, note_fd: int, cache_fd: int, prepare: Callable[[], setup.Prepared]) -> None:
     server: Channel[ToExecutor] = Channel(channel_fd, ToExecutor)
     words = note.Note(note_fd).words
     words[note.PID] = os.getpid()
@@ -32,6 +32,7 @@ def run(channel_fd: int, note_fd: int, prepare: Callable[[], setup.Prepared]) ->
         server.send(Broken(fault_of(error, stage)))
         return
     runner: Runner = prepared.make_runner(words) if prepared.make_runner else Runner(prepared, words)
+    runner.use_cache(cache_fd)
     rings: dict[int, RingView] = {}
     server.send(Ready(prepared.info, user_code.libraries(), variables, user_code.stamps()))
     scale = _Scale()

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from stoker_protocol import channel
+from stoker_protocol import channel, shared_memory
 from stoker_protocol.exits import cause_of_death, cut_lifeline
 from stoker_protocol.loop import Link, Loop
 from stoker_protocol.messages import (
@@ -69,13 +70,14 @@ class Listener(Protocol):
     def executor_exited(self, executor: Executor) -> None: ...
     def executor_grew(self, pool: "Pool") -> None: ...
     def task_done(self, pool: "Pool", executor: Executor, done: Done, fds: list[int]) -> None: ...
+    def shared_bytes(self, pool: "Pool") -> int: ...
 
 
 class Pool:
     """`fd` leads to the trainer's snapshot, which either is the template or ships the job for one. Without
-    it, the pool waits for `launch` and `load`."""
+    it, the pool waits for `launch` and `load`. `cache_room` is the most that a Cached may take."""
 
-    def __init__(self, loop: Loop, listener: Listener, fd: int | None) -> None:
+    def __init__(self, loop: Loop, listener: Listener, fd: int | None, cache_room: int) -> None:
         self._loop = loop
         self._listener = listener
         self._link = None if fd is None else self._listen(fd)
@@ -84,6 +86,8 @@ class Pool:
         self._process: subprocess.Popen[bytes] | None = None
         self._forkable = False
         self._size = 0
+        self._cache_room = cache_room
+        self._cache: int | None = None  # it is here so that executors share it however they were set up
         self._failed_starts = 0
         self._on_ended: Callable[[], None] | None = None
         self.executors: dict[int, Executor] = {}
@@ -120,10 +124,14 @@ class Pool:
     def memory(self) -> int:
         """Roughly the bytes that the job's processes hold, by a count that is cheap enough to take often."""
         shared = _anonymous_bytes(self._template_pid)
-        return shared + sum(
+        own = sum(
             max(executor.growth, _anonymous_bytes(executor.note.words[note.PID]) - shared)
             for executor in self.executors.values()
         )
+        return shared + own + self.cache_bytes() + self._listener.shared_bytes(self)
+
+    def cache_bytes(self) -> int:
+        return 0 if self._cache is None else os.fstat(self._cache).st_blocks * 512
 
     def _send(self, message: Fork | Kill | Load, fds: Sequence[int] = ()) -> None:
         if self._link:
@@ -133,7 +141,11 @@ class Pool:
         return Link(self._loop, fd, FromTemplate, self._from_template, self._template_gone)
 
     def _fork(self) -> None:
+        if self._cache is None:
+            self._cache = shared_memory.create("cache", self._cache_room)
         with contextlib.ExitStack() as undo:
+            cache = os.dup(self._cache)
+            undo.callback(os.close, cache)
             ours, theirs = channel.pair()
             undo.callback(os.close, ours)
             undo.callback(os.close, theirs)
@@ -150,7 +162,7 @@ class Pool:
         executor = Executor(next(_executor_ids), link, note.Note(note_fd))
         executor.note.clear()
         self.executors[executor.id] = executor
-        self._send(Fork(executor.id), [theirs, note_fd])
+        self._send(Fork(executor.id), [theirs, note_fd, cache])
 
     def _from_template(self, message: FromTemplate, fds: list[int]) -> None:
         match message:
@@ -227,6 +239,9 @@ class Pool:
     def _up(self, executor: Executor, ready: Ready) -> None:
         info = ready.info
         if self.verdict is None:
+            if (info.cache_memory or 0) > self._cache_room:
+                text = f"its cache is limited to {self._cache_room >> 20:,} MiB, for the memory that there is"
+                self._notice(Notice(logging.WARNING, text))
             self.verdict = ready
             self._listener.announce(self, self.verdict)
         if isinstance(self.verdict, Broken) or executor.id not in self.executors:
@@ -274,6 +289,9 @@ class Pool:
 
     def _stop(self) -> None:
         self._forkable = False
+        if self._cache is not None:
+            os.close(self._cache)
+            self._cache = None
         while self.executors:
             _, executor = self.executors.popitem()
             executor.link.close()

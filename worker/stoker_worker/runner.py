@@ -7,10 +7,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from stoker_protocol import shared_memory
 from stoker_protocol.adapting import LikeStack
 from stoker_protocol.arrays import as_array
-from stoker_protocol.keys import keys_of
+from stoker_protocol.keys import keys_for, keys_of
 from stoker_protocol.layout import columns_of, layout_of
 from stoker_protocol.messages import (
     COLLATING,
@@ -31,6 +33,8 @@ from stoker_protocol.randomness import derive, sampling
 from stoker_protocol.shared_memory import RingView
 from stoker_protocol.sources import BatchInfo
 from stoker_worker import batching
+from stoker_worker.cache import Cache
+from stoker_worker.caching import Halves
 from stoker_worker.copying import check_batch_size
 from stoker_worker.epochs import Epochs
 from stoker_worker.note import ROW, TASK, TICK
@@ -53,12 +57,22 @@ class Runner:
         self._reopening_seed = 0  # for stoker.rng() in set_epoch, and while a stream is opened or replayed
         self.seeder = Seeder(prepared.roots())
         self.error: BaseException | None = None  # the original of the last task's fault
+        self._cache: Cache | None = None
         # Of the running task:
         self._task: Task
         self._ring: RingView
         self._done: Done
         self._spilled: list[int]
         self._made: Sampling | None = None
+        self._scattered: memoryview  # rows that are not in their places yet
+
+    def use_cache(self, fd: int) -> Cache | None:
+        """Takes over `fd`, the job's cache, whether or not the job has a use for it."""
+        if caching := self._prepared.job.caching:
+            self._cache = Cache(fd, caching.memory, self._prepared.info.length)
+        else:
+            os.close(fd)
+        return self._cache
 
     def run(self, task: Task, ring: RingView) -> tuple[Done, list[int]]:
         """The result and, if its blob fitted neither the message nor the spare slot, a descriptor of it."""
@@ -72,7 +86,8 @@ class Runner:
         except UsedUp:
             raise
         except BaseException as error:
-            failed = error if isinstance(error, Failure) else failure(error, task.first, self._first_key())
+            row = task.row_at(task.first)
+            failed = error if isinstance(error, Failure) else failure(error, row, self._key_at(row))
             self._done.fault, self._done.form, self.error = failed.fault, Form.NOTHING, failed.error
         self._note[ROW] = IDLE
         if not self.seeder.has_torch and "torch" in sys.modules:
@@ -117,7 +132,13 @@ class Runner:
 
     def _sampled(self, get: Any = None) -> Sampling:
         task, made = self._task, self._sampling()
-        if task.layout and task.slot:
+        if self._cache and (caching := self._prepared.job.caching):
+            made.halves = Halves(self._cache, caching.then, self.seeder, self._sample_seed, keep=task.keep)
+            self._done.reuse = made.halves.reuse
+        if task.layout and task.slot and task.rows and not task.compact:
+            self._scattered = memoryview(bytearray(task.layout.size(len(task.rows))))
+            made.writer = RowWriter(replace(task, compact=True), task.layout, self._scattered)
+        elif task.layout and task.slot:
             rows = task.stop - task.first
             size = task.layout.size(rows) if task.compact or rows == task.order.rows else 0
             made.writer = RowWriter(task, task.layout, self._ring.view_to_fill(task.slot, size))
@@ -135,6 +156,8 @@ class Runner:
             others = made.writer.finish(task.stop)
             if others is not None:
                 done.form, done.count = Form.ROWS, task.stop - task.first
+                if task.rows and not task.compact:
+                    self._scatter()
                 if others:
                     self._put(Packed(others))
                 return
@@ -164,6 +187,14 @@ class Runner:
             return
         done.form, done.count = Form.SAMPLES, len(made.samples)
         self._put(packed)
+
+    def _scatter(self) -> None:
+        task = self._task
+        assert task.layout and task.slot
+        slot = self._ring.view(task.slot)
+        for own, place, size in task.stretches(task.layout):
+            slot[place : place + size] = self._scattered[own : own + size]
+        del self._scattered
 
     def _read(self, read: Read) -> None:
         self._note[ROW] = REOPENING
@@ -214,9 +245,13 @@ class Runner:
                 columns = columns_of(task.layout.spec)
                 others = iter(self._unpack(part.blob) or ())
                 views = columns.views(self._ring.view(task.slot), task.order.rows)
-                values = [next(others) if view is None else view[part.first : part.stop] for view in views]
-                keys += keys_of(task.order, task.recipe, self._prepared.info, part.first, part.stop)
+                rows = list(part.rows) or slice(part.first, part.stop)
+                values = [next(others) if view is None else view[rows] for view in views]
+                keys += keys_for(task, self._prepared.info, part)
                 samples += columns.samples(values, part.stop - part.first)
+        if scattered := [row for part in parts for row in part.rows]:
+            order = sorted(range(len(scattered)), key=scattered.__getitem__)
+            return [keys[at] for at in order], [samples[at] for at in order]
         return keys, samples
 
     def _collate(self, keys: Sequence[Any], samples: Any) -> None:
@@ -267,10 +302,10 @@ class Runner:
             return unpack(shared_memory.map_file(self._ring.fd, blob.size, blob.offset, private=True))
         return unpack(self._ring.view(blob))
 
-    def _first_key(self) -> Any:
+    def _key_at(self, row: int) -> Any:
         task = self._task
         with contextlib.suppress(Exception):  # the keys themselves may be what failed
-            return keys_of(task.order, task.recipe, self._prepared.info, task.first, task.first + 1)[0]
+            return keys_of(task.order, task.recipe, self._prepared.info, row, row + 1)[0]
         return None
 
     def _seed(self, purpose: str, position: int) -> int:
@@ -283,7 +318,7 @@ class Runner:
             return self._reopening_seed
         if row == COLLATING:
             return self._seed("collate's own", task.order.start)
-        return self._seed("sample", task.order.start + max(row, 0))
+        return self._seed("sample", task.order.start + max(task.row_at(row), 0))
 
     def _before_replayed_item(self, position: int | None, starts_read: bool) -> None:
         self._note[TICK] += 1

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stoker_protocol.faults import fault_of
-from stoker_protocol.keys import keys_of, replacements
+from stoker_protocol.keys import keys_for, replacements
 from stoker_protocol.messages import IDLE, WHOLE_BATCH, Done, Fault, Kind, Task
 from stoker_protocol.orders import Read, segment_bounds
 from stoker_protocol.packing import pack
 from stoker_protocol.randomness import derive
 from stoker_protocol.sources import Callback, Map, SampleInfo
+from stoker_worker.caching import Halves
 from stoker_worker.copying import Copier, Unfit
 from stoker_worker.note import ROW, TICK
 from stoker_worker.rows import RowWriter
@@ -67,12 +68,13 @@ class Sampling:
         self._task = task
         self._done = done
         self._seeds = seeds_of(task, prepared.info.kind)
-        self._keys = keys_of(task.order, task.recipe, prepared.info, task.first, task.stop)
+        self._keys = keys_for(task, prepared.info, task)
         collate = None if task.recipe.batch_size is None else prepared.job.collate
         if prepared.info.whole and prepared.info.kind is Kind.CALLBACK and not callable(collate):
             collate = None  # its "sample" is a whole batch
         self._copier = Copier(collate, task.order.rows)
         self.writer: RowWriter | None = None
+        self.halves: Halves | None = None  # for a Cached, which seeds each sample by itself
         self.keys: list[Any] = []
         self.samples: list[Any] = []
 
@@ -82,10 +84,15 @@ class Sampling:
         # A stream is seeded once a read, which its replay repeats.
         bounds = (0, task.stop) if isinstance(task.order, Read) else segment_bounds(task.order.rows)
         start, first = task.order.start, task.first
+        if self.halves:
+            bounds = first, task.stop
         for segment in range(bounds.index(first), bounds.index(task.stop)):
             low, high = bounds[segment : segment + 2]
             opening = isinstance(task.order, Read) and not start
-            self._seeder.seed(self._seeds("segment", start + low), opening_seed(task) if opening else None)
+            if not self.halves:
+                self._seeder.seed(
+                    self._seeds("segment", start + low), opening_seed(task) if opening else None
+                )
             if self.writer:
                 low = self._fill(self.writer, get, low, high)
             for row, key in enumerate(keys[low - first : high - first], low) if low < high else ():
@@ -133,6 +140,9 @@ class Sampling:
             self.writer = None
 
     def _getter(self) -> Callable[[Any], Any]:
+        return functools.partial(self.halves.sample, self._callback()) if self.halves else self._callback()
+
+    def _callback(self) -> Callable[[Any], Any]:
         source = self._prepared.source
         if isinstance(source, Callback):
             return functools.partial(
@@ -167,7 +177,7 @@ class Sampling:
         try:
             self.samples.append(self._copier.take(sample, copy=not last))
         except Exception as error:
-            raise failure(error, row, key, "could not be copied:") from None
+            raise failure(error, self._task.row_at(row), key, "could not be copied:") from None
         self.keys.append(key)
 
     def _raised(self, error: BaseException, row: int, get: Callable[[Any], Any]) -> None:
@@ -175,11 +185,11 @@ class Sampling:
         if isinstance(error, StopIteration) and info.kind in (Kind.CALLBACK, Kind.STREAMS):
             self._done.ended = True
             return
-        failed = failure(error, row, self._keys[row - task.first])
+        failed = failure(error, task.row_at(row), self._keys[row - task.first])
         if task.recipe.on_error == "raise" or not isinstance(error, Exception):
             raise failed
         if task.recipe.on_error == "replace":
-            for key in replacements(task.order, task.recipe, info, row):
+            for key in replacements(task.order, task.recipe, info, task.row_at(row)):
                 self._note[TICK] += 1
                 try:
                     sample = get(key)

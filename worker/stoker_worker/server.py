@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+from stoker_protocol import machine
 from stoker_protocol.loop import Loop
 from stoker_protocol.messages import Attach, Broken, Detach, Done, Lost, Notice, Ready, Report, Returned, Task
 from stoker_worker.note import ROW, TASK
@@ -33,10 +34,12 @@ class _Feed:
 class Server:
     """Jobs and feeds are named by the caller. Every task ends in one Done, Lost or Returned."""
 
-    def __init__(self, loop: Loop, memory_budget: int) -> None:
+    def __init__(self, loop: Loop, memory_budget: int, memory: int | None = None) -> None:
+        """`memory_budget` is for the growth of a job's executors, and `memory` for all jobs together."""
         self.restarts: Counter[str] = Counter()  # of executors, by reason
         self._loop = loop
         self._memory_budget = memory_budget
+        self._memory = memory or 4 * machine.memory_share()
         self._queue = Queue()
         self._watch = Watch()
         self._jobs: dict[int, Pool] = {}  # equal jobs share a pool
@@ -53,7 +56,7 @@ class Server:
 
     def open_job(self, job: int, fd: int | None, *, fresh: bool = False) -> Pool:
         """Takes over `fd`, the channel to the job's snapshot. A fresh job never joins an equal one."""
-        pool = self._jobs[job] = Pool(self._loop, self, fd)
+        pool = self._jobs[job] = Pool(self._loop, self, fd, self._memory * 3 // 4)
         if fresh:
             self._fresh.add(pool)
         return pool
@@ -194,6 +197,9 @@ class Server:
         if executor.retiring and self._queue.running(executor.id) is None:
             pool.kill(executor)
         self._loop.soon(self._dispatch)
+
+    def shared_bytes(self, pool: Pool) -> int:
+        return 0
 
     def _join(self, feed: int) -> None:
         entry = self._feeds[feed]

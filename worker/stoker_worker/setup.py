@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
+from msgspec import structs
+
 from stoker_protocol import sources
 from stoker_protocol.messages import Kind, SourceInfo
 from stoker_protocol.randomness import derive, sampling
-from stoker_protocol.sources import Callback, Factory, Job, Map, Streams
+from stoker_protocol.sources import Cached, Callback, Factory, Job, Map, Streams
 from stoker_worker.seeding import fix_globals
 
 
@@ -26,7 +28,7 @@ class Prepared:
 
     def roots(self) -> dict[str, Any]:
         """Where to look for what the job holds."""
-        return {"source": sources.callback_of(self.source), "collate": self.job.collate}
+        return replace(self.job, source=self.source).roots()
 
 
 @dataclass
@@ -43,6 +45,14 @@ def has_set_up(source: Any) -> bool:
 
 
 def prepare(job: Job, *, unpickled: bool) -> Prepared:
+    prepared = _built(job.with_source(job.source), unpickled)
+    if caching := prepared.job.caching:
+        sources.check_cacheable(prepared.info)
+        prepared.info = structs.replace(prepared.info, whole=False, cached=True, cache_memory=caching.memory)
+    return prepared
+
+
+def _built(job: Job, unpickled: bool) -> Prepared:
     source = job.source
     with fixed_seeds():
         if not isinstance(source, Factory):
@@ -53,6 +63,8 @@ def prepare(job: Job, *, unpickled: bool) -> Prepared:
             # "module:name" may name a Factory, or a source that the import has built.
             named = not callable(target) and not source.args and not source.kwargs
             source = target if named else target(*source.args, **source.kwargs)
+            if isinstance(source, Cached):
+                job, source = replace(job.with_source(source), source=job.source), source.source
         if isinstance(source, WithRunner):
             return replace(_of_built(job, source.source), make_runner=source.make_runner)
         return _of_built(job, source)
@@ -112,7 +124,8 @@ def _restored(job: Job) -> Job:
     if isinstance(source, Callback | Map | Streams):
         source = copy.copy(source)
         source.fn = moved(thing)
-    return Job(moved(source), moved(job.collate), moved(job.worker_init), job.env)
+    caching = job.caching and replace(job.caching, then=moved(job.caching.then))
+    return Job(moved(source), moved(job.collate), moved(job.worker_init), job.env, caching)
 
 
 def _restored_copy(thing: Any) -> Any:

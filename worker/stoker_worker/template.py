@@ -19,7 +19,17 @@ from stoker_protocol.exits import cause_of_death
 from stoker_protocol.faults import fault_of
 from stoker_protocol.messages import Broken, Exited, Fault, Fork, Forkable, Notice, SettingUp, ToTemplate
 from stoker_protocol.sources import Job
-from stoker_worker import commentary, executor, inheritance, lifetime, native_threads, note, setup, survivors
+from stoker_worker import (
+    commentary,
+    epochs,
+    executor,
+    inheritance,
+    lifetime,
+    native_threads,
+    note,
+    setup,
+    survivors,
+)
 from stoker_worker.setup import Prepared
 
 # What the child writes in its note's row.
@@ -77,6 +87,9 @@ def _serve(server: Channel[ToTemplate], prepared: Prepared) -> None:
     held = list(holdings.walk(prepared.roots()))
     if prepared.job.worker_init is None and (broken := survivors.broken_among(held)):
         text = f"the source holds {broken}, which does not work after a fork: make it in worker_init"
+        server.send(Notice(logging.WARNING, text))
+    if epochs.left_untold(prepared):
+        text = "the source's set_epoch is not called, since its samples are cached: give it to `then`"
         server.send(Notice(logging.WARNING, text))
     native_threads.before_fork(os.environ)
     _Forker(server, lambda: prepared, survivors.files_among(held)).serve()
@@ -167,11 +180,11 @@ class _Forker:
             elif pid := self._pids.get(message.executor):
                 os.kill(pid, note.DUMP_SIGNAL if message.dump else signal.SIGKILL)
 
-    def _executor(self, signals: tuple[int, int], channel_fd: int, note_fd: int) -> None:
+    def _executor(self, signals: tuple[int, int], channel_fd: int, note_fd: int, cache_fd: int) -> None:
         _no_child_signals(signals)
         self._server.close()
         inheritance.reopen(self._offsets)
-        executor.run(channel_fd, note_fd, self._prepare)
+        executor.run(channel_fd, note_fd, cache_fd, self._prepare)
 
     def _reap(self) -> None:
         for executor_id, pid in list(self._pids.items()):

@@ -64,7 +64,7 @@ class Request:
         """Takes what a Loader, or torch's DataLoader, loads, and how it makes batches of that."""
         if isinstance(loader, Loader):
             given: Any = loader._reader.options
-            self.source, self.collate, self.env = given.source, given.collate, self.env or given.env
+            self.source, self.collate, self.env = given.given_source, given.collate, self.env or given.env
             self.worker_init = self.worker_init or given.worker_init
         else:
             given, self.source = loader, loader.dataset

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from stoker.receiver.messages import Cursor
-from stoker_protocol.messages import Done, Fault, Layout, Slot, Task
+from stoker_protocol.messages import Done, Fault, Layout, Reuse, Slot, Task
 from stoker_protocol.orders import Order
 
 
@@ -25,6 +25,7 @@ class Batch:
     crashes: defaultdict[int | None, int] = field(default_factory=lambda: defaultdict(int))  # by row
     collating: int | None = None  # the task
     forgiven: list[Fault] = field(default_factory=list)
+    reuse: Reuse | None = None
     ended: bool = False
     outcome: list[Done] | None = None  # the results that make the delivery
     gone: bool = False  # delivered or dropped

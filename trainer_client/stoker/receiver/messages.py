@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from stoker_protocol.messages import Blob, Broken, Fault, Form, Layout, Notice, Ready, Slot
+from stoker_protocol.messages import Blob, Broken, Fault, Form, Layout, Notice, Ready, Reuse, Slot
 from stoker_protocol.orders import Keys, Mark, Order, Recipe, Record
 from stoker_protocol.wire import Status, Welcome
 
@@ -33,6 +33,7 @@ class Settings(Record):
     sample_timeout: float | None
     name: str = ""
     one_lap: bool = False  # a run of streams ends with its lap
+    share: bool = False
 
     @property
     def first_window(self) -> int:
@@ -224,6 +225,8 @@ class Delivery(Record):
     full: bool = False  # nothing more is made until the user takes a batch
     shed: list[int] = []  # noqa: RUF012 (slots that have lost their pages since the last delivery)
     held: Any = None  # in the trainer: whatever has taken its slots over ahead of its turn
+    reuse: Reuse | None = None
+    rows: tuple[int, ...] = ()  # of the values in the blobs, unless they are in order
 
     def slots(self) -> list[Slot]:
         return [slot for slot in (self.slot, *self.blobs) if isinstance(slot, Slot)]

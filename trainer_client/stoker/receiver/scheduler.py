@@ -19,7 +19,7 @@ from stoker.receiver.batch import Batch
 from stoker.receiver.forecast import Forecast
 from stoker.receiver.messages import Cursor, Delivery, Settings
 from stoker.receiver.plans import Entry, Plan
-from stoker_protocol.messages import COLLATING, Done, Fault, Form, Layout, Lost, Part, Slot, Task
+from stoker_protocol.messages import COLLATING, Done, Fault, Form, Layout, Lost, Part, Reuse, Slot, Task
 from stoker_protocol.orders import Order, Read
 from stoker_protocol.ring import Ring, slot_size
 
@@ -300,6 +300,8 @@ class Scheduler:
             return
         batch.forgiven = [fault for _, done in results for fault in done.forgiven]
         batch.ended = last.ended
+        if last.reuse:
+            batch.reuse = Reuse.sum([done.reuse for _, done in results])
         if last.fault or Form.BATCH in forms:
             batch.outcome = [last]
         elif forms == {Form.ROWS}:
@@ -329,7 +331,7 @@ class Scheduler:
             self._deliver(batch)
 
     def _deliver(self, batch: Batch) -> None:
-        delivery = Delivery(self.run, batch.after, forgiven=batch.forgiven)
+        delivery = Delivery(self.run, batch.after, forgiven=batch.forgiven, reuse=batch.reuse)
         for done in batch.outcome or ():
             delivery.form, delivery.fault = done.form, done.fault
             delivery.count += done.count

@@ -21,6 +21,7 @@ from stoker.torch import datapipes, generators, state
 from stoker.torch.crew import Crew, rank_and_world
 from stoker.torch.epoch import Epoch
 from stoker.torch.state import Origin, Place
+from stoker_protocol.sources import Cached
 
 _MAX_NESTING = 8  # of samplers
 
@@ -61,6 +62,10 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         cluster: Cluster | str | None = None,
         device: Any = None,
     ) -> None:
+        if isinstance(dataset, Cached):
+            raise TypeError(
+                "a stoker.Cached needs stoker.Loader(..., to='torch'), whose workers last from epoch to epoch"
+            )
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         ours = {name: given.pop(name) for name in ("cluster", "device")}
         self._cluster, self._device = cluster, device

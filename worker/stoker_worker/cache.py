@@ -1,0 +1,98 @@
+"""A job's cache: one `memfd` that all its executors read and add to. Nothing is ever taken out.
+
+    | where the free space starts | buckets | entry | entry | ...
+
+A bucket has the offset of the first entry of a chain. An entry is written in space that only its writer
+knows of, and then linked in by one store of a word. So readers take no lock and never see half an entry.
+Writers take a record lock, which the kernel gives up when they die.
+"""
+
+import contextlib
+import fcntl
+import os
+import struct
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from stoker_protocol import shared_memory
+from stoker_protocol.arrays import Array
+from stoker_protocol.shared_memory import PAGE
+from stoker_worker.writing import write_at
+
+_ENTRY = struct.Struct("<qq16s")  # the next entry of the chain, the bytes that follow, and the name
+_WORD = 8
+_BYTES_A_BUCKET = 1024  # at least, so that the buckets take under 1% of the memory
+# A writer holds the lock for microseconds, unless it is stopped. A sample is not worth waiting for that.
+_LOCK_TRIES, _LOCK_PAUSE = 200, 0.0005
+
+
+class Cache:
+    """Takes over `fd`, whose size is the most that the worker allows. All its users pass the same numbers."""
+
+    def __init__(self, fd: int, memory: int | None, length: int | None) -> None:
+        room = os.fstat(fd).st_size
+        self._fd = fd
+        self._limit = min(room, memory or room // 3) // PAGE * PAGE
+        self._buckets = max(1, min(self._limit // _BYTES_A_BUCKET, length or self._limit))
+        self._start = _WORD * (1 + self._buckets)
+        self._words = shared_memory.map_file(fd, self._start).cast("q") if self._limit else None
+
+    def get(self, name: bytes) -> Array | None:
+        """A copy, which is the caller's."""
+        offset, size = self._find(name)
+        if not offset:
+            return None
+        memory, read = np.empty(size, np.uint8), 0
+        while read < size:
+            read += os.preadv(self._fd, [memory.data[read:]], offset + _ENTRY.size + read)
+        return memory
+
+    def put(self, name: bytes, memory: Array) -> None:
+        """Does nothing if there is no room. A writer that dies leaves its space unused."""
+        words, size = self._words, _ENTRY.size + len(memory)
+        if words is None or max(words[0], self._start) + size > self._limit:
+            return
+        with contextlib.suppress(OSError):  # the lock's holder is stopped, or the machine is out of memory
+            with self._locked():
+                offset = max(words[0], self._start)
+                if offset + size > self._limit or self._find(name)[0]:
+                    return
+                words[0] = offset + size
+            write_at(self._fd, memory.data, offset + _ENTRY.size)
+            with self._locked():
+                bucket = self._bucket(name)
+                write_at(self._fd, _ENTRY.pack(words[bucket], len(memory), name), offset)
+                words[bucket] = offset
+
+    def close(self) -> None:
+        fd, self._fd, self._words = self._fd, -1, None
+        if fd >= 0:
+            os.close(fd)
+
+    def _bucket(self, name: bytes) -> int:
+        return 1 + int.from_bytes(name[:_WORD], "little") % self._buckets
+
+    def _find(self, name: bytes) -> tuple[int, int]:
+        offset = 0 if self._words is None else self._words[self._bucket(name)]
+        while offset:
+            following, size, found = _ENTRY.unpack(os.pread(self._fd, _ENTRY.size, offset))
+            if found == name:
+                return offset, size
+            offset = following
+        return 0, 0
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        for _ in range(_LOCK_TRIES):
+            with contextlib.suppress(BlockingIOError, PermissionError):
+                fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(_LOCK_PAUSE)
+        else:
+            raise TimeoutError
+        try:
+            yield
+        finally:
+            fcntl.lockf(self._fd, fcntl.LOCK_UN)

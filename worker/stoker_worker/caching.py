@@ -1,0 +1,70 @@
+"""Makes the samples of a Cached: the first half from the cache or by its key alone, and `then` afresh."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stoker_protocol.arrays import Array
+from stoker_protocol.messages import Reuse
+from stoker_protocol.naming import Nameless, name_of_key
+from stoker_protocol.packing import Packed, unpack
+from stoker_protocol.randomness import sampling
+from stoker_worker.cache import Cache
+from stoker_worker.copying import Unfit
+from stoker_worker.seeding import Seeder
+
+
+class Halves:
+    """For one task. `sample_seed` stands for the sample being made, at its place in this epoch."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        then: Callable[[Any], Any] | None,
+        seeder: Seeder,
+        sample_seed: Callable[[], int],
+        *,
+        keep: bool,
+    ) -> None:
+        self.reuse = Reuse()
+        self._cache = cache
+        self._then = then
+        self._seeder = seeder
+        self._sample_seed = sample_seed
+        self._keep = keep
+
+    def sample(self, first_half: Callable[[Any], Any], key: Any) -> Any:
+        """A miss is unpacked like a hit, so that `then` gets the same types, and a copy of its own."""
+        try:
+            name = name_of_key(key)
+        except Nameless as error:
+            raise Unfit(str(error)) from None
+        memory = self._cache.get(name)
+        if memory is None:
+            self.reuse.misses += 1
+            memory = self._make(first_half, key, name)
+        else:
+            self.reuse.hits += 1
+        sample = unpack(memory)
+        if self._then is None:
+            return sample
+        self._seeder.seed(self._sample_seed())
+        return self._then(sample)
+
+    def _make(self, first_half: Callable[[Any], Any], key: Any, name: bytes) -> Array:
+        seed = int.from_bytes(name[8:], "little")
+        self._seeder.seed(seed)
+        with sampling(lambda: seed):
+            sample = first_half(key)
+        try:
+            packed = Packed(sample)
+        except Exception as error:
+            raise Unfit("cannot be cached, as pickling it") from error
+        memory = np.empty(packed.size, np.uint8)
+        packed.write(memory.data)
+        # If the callback has only now imported torch, that was not seeded, and the task will be run again.
+        if self._keep and (self._seeder.has_torch or "torch" not in sys.modules):
+            self._cache.put(name, memory)
+        return memory
