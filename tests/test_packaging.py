@@ -11,13 +11,14 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PROGRAM = """
-import sys, stoker, stoker_protocol, stoker_worker
+import sys, stoker, stoker_protocol, stoker_worker.rows
 
 for package in (stoker, stoker_protocol, stoker_worker):
     assert package.__file__.startswith(sys.prefix), package.__file__
 for start in ("fork", "spawn"):
     with stoker.Loader(range(10), 4, workers=2, start=start) as loader:
         print([batch.tolist() for batch in loader])
+print(stoker_worker.rows.RowWriter.__name__)
 """
 
 
@@ -33,7 +34,7 @@ def project(tmp_path):
     folder = tmp_path / "project"
     for name in ("protocol", "worker", "trainer_client"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "hatch_build.py"):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -54,8 +55,11 @@ def git_url(project):
 
 
 @pytest.mark.timeout(120)
-@pytest.mark.parametrize("requirement", [built_file, git_url])
-def test_an_installed_copy_runs(project, tmp_path, requirement):
+@pytest.mark.parametrize(("requirement", "compiler"), [(built_file, "absent"), (git_url, "cc")])
+def test_an_installed_copy_runs(project, tmp_path, monkeypatch, requirement, compiler):
+    if compiler == "cc" and not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+    monkeypatch.setenv("CC", compiler if compiler == "cc" else str(tmp_path / compiler))
     prefix = tmp_path / "venv"
     venv.create(prefix)
     python = prefix / "bin/python"
@@ -65,4 +69,6 @@ def test_an_installed_copy_runs(project, tmp_path, requirement):
     options = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
     run(python, "-m", "pip", "install", *options, requirement(project), cwd=tmp_path)
     shutil.rmtree(project)
-    assert run(python, "-c", PROGRAM, cwd=tmp_path) == 2 * "[[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]\n"
+    *batches, writer = run(python, "-c", PROGRAM, cwd=tmp_path).splitlines()
+    assert batches == 2 * ["[[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]"]
+    assert writer == ("CompiledWriter" if compiler == "cc" else "GeneratedWriter")

@@ -1,6 +1,7 @@
 """The built-in collates. They define what a batch is: rows written in place must come to the same."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -49,7 +50,9 @@ def collate(samples: Sequence[Any], how: str) -> Any:
     if node is None:
         return list(samples) if how == "list" else _collate_leaves(samples, types, how)
     keys, _ = split(first, node)
-    rows = [_values(sample, number, node, keys) for number, sample in enumerate(samples)]
+    rows = samples
+    if node is not Node.SEQUENCE or len(set(map(len, samples))) > 1:
+        rows = [_values(sample, number, node, keys) for number, sample in enumerate(samples)]
     children = []
     for key, column in zip(keys, zip(*rows, strict=True), strict=True):
         try:
@@ -124,7 +127,7 @@ def _pad(arrays: Sequence[Array], shapes: list[tuple[int, ...]]) -> Padded:
     if len(set(map(len, shapes))) > 1:
         advice = 'Padding needs the same number of dimensions: use collate="list", or a function'
         _agree(arrays, lambda array: f"{array.ndim} dimensions", advice)
-    table = np.array(shapes, np.int64)
+    table = np.fromiter(itertools.chain.from_iterable(shapes), np.int64).reshape(len(shapes), -1)
     return Padded(_pending(arrays, tuple(table.max(axis=0).tolist()), _pad_into), table)
 
 
@@ -156,6 +159,13 @@ def _stack_into(arrays: Sequence[Array], out: Array) -> None:
 
 
 def _pad_into(arrays: Sequence[Array], out: Array) -> None:
-    out[...] = np.zeros((), out.dtype)
+    if out.dtype.kind in "biufc":
+        out.view(np.uint8).fill(0)  # which is a memset
+    else:
+        out[...] = np.zeros((), out.dtype)
+    if out.ndim == 2:  # as tokens are
+        for row, array in enumerate(arrays):
+            out[row, : len(array)] = array
+        return
     for place, array in zip(out, arrays, strict=True):
         place[tuple(map(slice, array.shape))] = array

@@ -2,8 +2,9 @@
 
 import enum
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,18 +39,25 @@ class Columns:
         self.tree = tree
         self.leaves = leaves
         # As stacking does, result_type makes the byte order native.
-        self._dtypes = [None if leaf.dtype is None else np.result_type(leaf.dtype) for leaf in leaves]
+        self.dtypes = [None if leaf.dtype is None else np.result_type(leaf.dtype) for leaf in leaves]
         self.widths = [
             0 if dtype is None else dtype.itemsize * math.prod(leaf.shape)
-            for leaf, dtype in zip(leaves, self._dtypes, strict=True)
+            for leaf, dtype in zip(leaves, self.dtypes, strict=True)
         ]
+        self._places: tuple[int, list[tuple[tuple[int, ...], Any, int]]] = -1, []  # for the last `rows`
 
-    def views(self, memory: memoryview | Array, rows: int) -> Iterator[Array | None]:
+    def views(self, memory: memoryview | Array, rows: int) -> list[Array | None]:
         """Each leaf's column in a slot of `rows` rows."""
-        offset = 0
-        for leaf, dtype, size in zip(self.leaves, self._dtypes, self.widths, strict=True):
-            yield None if dtype is None else np.ndarray((rows, *leaf.shape), dtype, memory, offset)
-            offset += aligned(rows * size)
+        known, places = self._places
+        if rows != known:
+            offsets = itertools.accumulate([aligned(rows * width) for width in self.widths], initial=0)
+            shapes = [(rows, *leaf.shape) for leaf in self.leaves]
+            places = list(zip(shapes, self.dtypes, offsets, strict=False))
+            self._places = rows, places  # at once, since loaders in other threads may share a layout
+        return [
+            None if dtype is None else np.ndarray(shape, dtype, memory, offset)
+            for shape, dtype, offset in places
+        ]
 
     def batch(self, memory: Array, rows: int, others: Sequence[list[Any]]) -> Any:
         """The batch in a full slot. `others` has a list for each leaf without a column."""

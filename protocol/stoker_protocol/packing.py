@@ -68,7 +68,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             offset = self.end
             self.arrays.append((value, offset, order))
             self.end += aligned(value.nbytes)
-            return np.ndarray, (value.shape, value.dtype, _MEMORY, offset, None, order)
+            dtype = value.dtype
+            # A dtype's own pickle takes ten times as long as its name, to write and to read.
+            named = dtype.char if dtype.isbuiltin == 1 and dtype.kind in "biufc" else dtype
+            return np.ndarray, (value.shape, named, _MEMORY, offset, None, order)
+        if value is np.ndarray or value is np.dtype or value is _same or value is _MEMORY:
+            return NotImplemented  # each array needs these, and cloudpickle is slow to leave them alone
         if cls is np.ndarray and not value.nbytes:
             return np.empty, (value.shape, value.dtype)
         if isinstance(value, type) and (token := classes.token_of(value)):

@@ -2,16 +2,23 @@
 
 import copy
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from stoker_protocol.adapting import Verbatim
-from stoker_protocol.arrays import IMMUTABLE, as_array, is_numpy_scalar, is_tensor
+from stoker_protocol.arrays import IMMUTABLE, SCALAR_DTYPES, as_array, is_numpy_scalar, is_tensor
 from stoker_protocol.limits import MAX_DEPTH, MAX_LEAVES
 from stoker_protocol.machine import largest_batch
 from stoker_protocol.packing import Packed, unpack
 from stoker_protocol.tree import Node, build, node_of, split
+
+copy_plain: Callable[[Any], tuple[Any, int] | None] | None
+try:
+    from stoker_worker._copying import copy_plain
+except ImportError:  # installed without a compiler
+    copy_plain = None
 
 # Once a task has copied this much, its samples so far are taken to show the size of the whole batch.
 _EVIDENCE_BYTES = 1 << 30
@@ -38,6 +45,17 @@ def copy_of_object(value: Any) -> Any:
         raise Unfit(f"holds a {type(value).__name__} that cannot travel, as pickling it") from error
 
 
+def copy_without_column(value: Any) -> Any:
+    """For rows written in place. NotImplemented for a value that needs a column, or the slow path's error."""
+    cls: type = type(value)
+    if node_of(cls) or cls in SCALAR_DTYPES or is_numpy_scalar(cls) or as_array(value) is not None:
+        return NotImplemented
+    try:
+        return copy_of_object(value)
+    except Unfit:
+        return NotImplemented
+
+
 class Copier:
     """For one task's samples, in a batch of `rows` that goes to `collate`: a name, a function or None."""
 
@@ -55,6 +73,12 @@ class Copier:
     def take(self, sample: Any, *, copy: bool = True) -> Any:
         """Tensors become arrays, unless a function collates. Skip the copy only if no callback runs first."""
         self._count += 1
+        if copy and copy_plain and (plain := copy_plain(sample)):
+            sample, self._size = plain
+            self._total += self._size
+            if self._size * self._rows > _EVIDENCE_BYTES // 4 or self._total > _EVIDENCE_BYTES:
+                self._count_bytes(0)
+            return sample
         self._size = self._leaves = 0
         self._copy = copy or self._for_function
         return self._take(sample, 0)

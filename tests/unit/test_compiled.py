@@ -1,0 +1,197 @@
+"""The compiled loops against those in Python, and both against the collate that defines a batch."""
+
+import collections
+import dataclasses
+import gc
+import importlib
+import importlib.util
+import sys
+import weakref
+from decimal import Decimal
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import assert_same
+
+from stoker_protocol.collate import collate
+from stoker_protocol.layout import columns_of, layout_of
+from stoker_protocol.messages import Slot, Task
+from stoker_protocol.orders import Span
+from stoker_protocol.packing import pack, unpack
+from stoker_worker import copying
+from stoker_worker.generated_rows import GeneratedWriter
+from stoker_worker.note import ROW
+from unit import simulation
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass
+class Box:
+    inside: object
+
+
+DTYPES = ["u1", "<i2", ">i4", "q", "l", "f2", "f8", "c8", "?", "U2", "M8[s]", "M8[ms]", ml_dtypes.bfloat16]
+VIEWS = [lambda a: a, lambda a: a.T, lambda a: a[..., ::-1] if a.ndim else a]
+
+
+def array_maker(dtype, shape, view):
+    return lambda n: view((np.arange(np.prod(shape, dtype=int)) + n).reshape(shape).astype(dtype))
+
+
+# A maker gives the sample of each number. Makers are often nearly alike, which is what a check must tell.
+leaves = st.builds(
+    array_maker,
+    st.sampled_from(DTYPES),
+    st.sampled_from([(), (0,), (2,), (3,), (2, 2), (2, 3), (1100,)]),
+    st.sampled_from(VIEWS),
+).map(lambda make: lambda n: np.asarray(make(n))) | st.sampled_from(
+    [
+        *(int, float, bool, complex, str, Decimal, np.int8, np.int64, np.float16, np.bool_, np.complex64),
+        *(ml_dtypes.bfloat16, lambda n: None, lambda n: 2**63 + n, lambda n: np.datetime64(n, "s")),
+        lambda n: np.datetime64(n, "ms"),
+    ]
+)
+CONTAINERS = [
+    *(tuple, list, Box, lambda parts: Pair(parts[0], parts[-1]), lambda parts: dict(enumerate(parts))),
+    lambda parts: dict(reversed(list(enumerate(parts)))),
+    lambda parts: collections.OrderedDict(enumerate(parts)),
+]
+makers = st.recursive(
+    leaves,
+    lambda inner: st.builds(
+        lambda wrap, parts: lambda n: wrap([make(n) for make in parts]),
+        st.sampled_from(CONTAINERS),
+        st.lists(inner, min_size=1, max_size=3),
+    ),
+    max_leaves=4,
+)
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    if not importlib.util.find_spec("stoker_worker._rows"):
+        pytest.skip("Stoker was installed without a C compiler")
+    return importlib.import_module("stoker_worker.compiled_rows").CompiledWriter
+
+
+@pytest.fixture(scope="module", params=["compiled", "generated"])
+def writer_class(request):
+    return request.getfixturevalue("compiled") if request.param == "compiled" else GeneratedWriter
+
+
+def task_for(layout, rows, first, stop, **more):
+    recipe = simulation.settings().recipe
+    return Task(1, 0, 0, recipe, Span(0, 0, rows), first, stop, layout, Slot(0, 0), None, None, **more)
+
+
+def note():
+    return memoryview(bytearray(256)).cast("q")
+
+
+def write(writer_class, samples, cut):
+    """The batch that tasks with these bounds leave, or None if a sample did not match."""
+    layout, rows = layout_of(samples[0]), len(samples)
+    memory = np.full(layout.size(rows) + 64, 0xAA, np.uint8)
+    others = []
+    for first, stop in cut:
+        writer = writer_class(task_for(layout, rows, first, stop), layout, memory[:-64].data)
+        if writer.fill(samples.__getitem__, range(first, stop), first, note()):
+            return None
+        if (lists := writer.finish(stop)) is None:
+            return None
+        others.append(lists)
+    assert (memory[layout.offsets(rows)[-1] :] == 0xAA).all()
+    joined = [[item for part in parts for item in part] for parts in zip(*others, strict=True)]
+    return columns_of(layout.spec).batch(memory, rows, joined)
+
+
+@settings(max_examples=250, derandomize=True, deadline=None)
+@given(makers, st.data())
+def test_rows_in_place_are_the_plain_collate_or_a_miss(compiled, make, data):
+    samples = [make(n) for n in range(4)]
+    if odd := data.draw(st.none() | makers):
+        samples[2] = odd(2)
+    batches = [write(each, samples, [(0, 1), (1, 4)]) for each in (compiled, GeneratedWriter)]
+    assert (batches[0] is None) == (batches[1] is None)
+    assert odd or batches[0] is not None or str(2**63) in repr(samples[0])
+    for batch in batches if batches[0] is not None else ():
+        assert_same(batch, unpack(pack(collate(samples, "stack"))))
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        *(np.zeros(3, "f4"), np.zeros((2, 1), "f4"), np.zeros(2, "i4"), np.zeros(2, ">f4")),
+        *(np.zeros(2, "f8"), np.ma.zeros(2, "f4"), [0.0, 0.0], None),
+    ],
+)
+def test_the_rows_before_a_miss_become_samples_again(writer_class, odd):
+    samples = [{"name": f"n{n}", "data": np.full(2, n, "f4"), "label": n} for n in range(6)]
+    samples[4]["data"] = odd
+    layout, words = layout_of(samples[0]), note()
+    for task in task_for(layout, 6, 2, 6), task_for(layout, 6, 2, 6, compact=True):
+        writer = writer_class(task, layout, memoryview(bytearray(layout.size(4 if task.compact else 6))))
+        (missed,) = writer.fill(samples.__getitem__, range(2, 6), 2, words)
+        assert missed is samples[4] and writer.row(words) == words[ROW] == 4
+        assert_same(writer.samples(4), samples[2:4])
+
+
+@pytest.mark.parametrize("size", [(1 << 20) + 1, (1 << 20) + 63])
+def test_large_rows_at_odd_addresses(writer_class, size):
+    samples = list(np.random.default_rng(0).integers(256, size=(9, size), dtype=np.uint8))
+    assert_same(write(writer_class, samples, [(5, 9), (0, 5)]), np.stack(samples))
+
+
+def test_the_compiled_loop_writes_only_the_tasks_rows(compiled):
+    layout = layout_of(np.zeros(100))
+    with pytest.raises(ValueError, match="do not fit"):
+        compiled(task_for(layout, 4, 0, 4), layout, memoryview(bytearray(3199)))
+    writer = compiled(task_for(layout, 4, 1, 3), layout, memoryview(bytearray(3200)))
+    for start in 0, 2:
+        with pytest.raises(ValueError, match="not the task's"):
+            writer.fill(lambda key: np.ones(100), range(2), start, note())
+
+
+def test_a_sample_that_changes_as_it_is_read_is_a_miss(compiled):
+    class Meddler:
+        def __reduce__(self):
+            sample.clear()
+            return Decimal, (1,)
+
+    sample = [Meddler(), np.zeros(2), 1]
+    assert write(compiled, [[Decimal(1), np.zeros(2), 1], sample], [(0, 2)]) is None
+
+
+def test_the_compiled_loops_keep_nothing(compiled):
+    array, name = np.zeros((2, 2)).T, "".join(["na", "me"])
+    sample, odd = {"a": (array, name), "b": [array.T, Box(1)]}, {"a": (array, name), "b": [array, 1]}
+    plain = {"a": (array.T, name), "b": [array.T]}
+    before = [sys.getrefcount(each) for each in (array, name, sample, odd)]
+    assert write(compiled, [sample, sample], [(0, 2)]) and not write(compiled, [sample, odd], [(0, 2)])
+    assert copying.copy_plain(plain | {"c": object()}) is None
+    copy = weakref.ref(copying.copy_plain(plain)[0]["b"][0])
+    gc.collect()
+    assert copy() is None and before == [sys.getrefcount(each) for each in (array, name, sample, odd)]
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(makers)
+def test_a_plain_copy_is_the_copiers(compiled, make):
+    sample = make(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(copying, "copy_plain", None)
+        expected = copying.Copier("stack", 1).take(sample)
+    assert_same(copying.Copier("stack", 1).take(sample), expected)
+
+
+def test_a_plain_copy_shares_nothing(compiled):
+    sample = {"a": ([np.zeros(3)], "text")}
+    copy, size = copying.copy_plain(sample)
+    sample["a"][0].pop()[:] = 1
+    assert_same((copy, size), ({"a": ([np.zeros(3)], "text")}, 24))
+    sample["a"][0].append(sample)
+    assert copying.copy_plain(sample) is None
