@@ -32,10 +32,12 @@ POOL = ("tcp-1", "tcp-2", "tcp-3")
 TRAINERS = {
     "embedded": TrainerRole("crops", loader={"workers": 2}),
     "embedded-streams": TrainerRole("streams", loader={"workers": 2, "start": "spawn"}, mortal=True),
+    "embedded-cached": TrainerRole("partly cached", loader={"workers": 2}),
     "ipc": TrainerRole("padded", ("ipc-1",), reopens=True),
-    "ipc-crops": TrainerRole("crops", ("ipc-2",)),
+    "ipc-cached": TrainerRole("cached", ("ipc-2",)),
     "tcp": TrainerRole("crops", POOL),
     "tcp-collated": TrainerRole("collated", POOL),
+    "tcp-cached": TrainerRole("partly cached", POOL),
     "tcp-streams": TrainerRole("streams", POOL, reopens=True),
     "tcp-and-local": TrainerRole("padded", POOL, loader={"workers": 1}, mortal=True),
     "encrypted": TrainerRole("padded", POOL, connect={"encrypt": True}),

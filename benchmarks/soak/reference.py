@@ -71,14 +71,15 @@ class Workload:
     make: Maker
     collate: Callable[[list[Sample]], Sample]
     rows: Callable[[int, int], Iterator[list[Row]]] = shuffled_rows
+    seeded_by: str = "segment"  # for the global generators
 
     def batch(self, seed: int, epoch: int, rows: list[Row]) -> Sample:
-        return self.collate([self.make(row.index, *_draws(seed, epoch, row)) for row in rows])
+        return self.collate([self.make(row.index, *_draws(seed, epoch, row, self.seeded_by)) for row in rows])
 
 
-def _draws(seed: int, epoch: int, row: Row) -> tuple[int, int]:
+def _draws(seed: int, epoch: int, row: Row, seeded_by: str) -> tuple[int, int]:
     own = np.random.default_rng(derive("sample", seed, epoch, row.scope, row.position))
-    segment = derive("segment", seed, epoch, row.scope, row.segment)
+    segment = derive(seeded_by, seed, epoch, row.scope, row.segment)
     shared = _legacy_generator()
     shared.seed((segment ^ derive("numpy")) * 0x9E3779B97F4A7C15 % 2**64 >> 32)
     return int(own.integers(1 << 30)), int(shared.randint(1 << 30, size=row.position - row.segment + 1)[-1])
@@ -93,12 +94,19 @@ def _indexed(make: Maker, **arguments: Any) -> dict[str, Any]:
     return {"source": sources.Indexed(make), "shuffle": True, **arguments}
 
 
+def _cached(memory: int | None) -> dict[str, Any]:
+    source = stoker.Cached(sources.Pictures(), sources.crop_and_spoil, memory=memory)
+    return {"source": source, "shuffle": True}
+
+
 WORKLOADS = {
     "crops": Workload(_indexed(sources.crop), sources.crop, stacked),
     "padded": Workload(_indexed(sources.sentence, collate="pad"), sources.sentence, padded),
     "collated": Workload(
         _indexed(sources.sentence, collate=sources.end_to_end), sources.sentence, sources.end_to_end
     ),
+    "cached": Workload(_cached(None), sources.crop, stacked, seeded_by="sample"),
+    "partly cached": Workload(_cached(1 << 20), sources.crop, stacked, seeded_by="sample"),
     "streams": Workload(
         {"source": stoker.Streams(sources.stream, STREAMS)}, sources.crop, stacked, streamed_rows
     ),

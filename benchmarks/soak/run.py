@@ -20,7 +20,7 @@ from benchmarks.soak.members import Failure, Member, Trainer, Worker
 from benchmarks.soak.sources import EXECUTOR_NAME
 from benchmarks.tree import Tree
 
-CALM_SECONDS = 5.0  # between faults
+CALM_SECONDS = 7.0  # between faults
 SAMPLE_SECONDS = 5.0
 GRACE_SECONDS = 5.0  # for the last processes to notice that their owner has gone
 # Left alone, UCX would listen on every interface.
@@ -33,7 +33,7 @@ class Soak:
         self._seed = seed
         self._folder = folder
         self._env = LOOPBACK_UCX | {"STOKER_TOKEN": secrets.token_urlsafe(32)}
-        self._tree = Tree()
+        Tree()  # orphans stay among our descendants from here on
         self._sampled = 0.0
         self.workers: list[Worker] = []
         self.trainers: list[Trainer] = []

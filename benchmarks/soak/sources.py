@@ -23,18 +23,22 @@ def picture(index: int) -> np.ndarray:
     return np.frombuffer(np.random.default_rng(index).bytes(80 * 80 * 3), np.uint8).reshape(80, 80, 3)
 
 
-def crop(index: int, own: int, shared: int) -> Sample:
-    top, left = own % 17, shared % 17
-    return {"index": index, "data": picture(index)[top : top + 64, left : left + 64], "name": f"{own:x}.jpg"}
+def crop(index: int, own: int, shared: int, whole: np.ndarray | None = None) -> Sample:
+    whole, top, left = picture(index) if whole is None else whole, own % 17, shared % 17
+    return {"index": index, "data": whole[top : top + 64, left : left + 64], "name": f"{own:x}.jpg"}
 
 
 def sentence(index: int, own: int, shared: int) -> Sample:
     return {"index": index, "data": np.arange(1 + own % 3000, dtype=np.int32) ^ shared, "name": str(index)}
 
 
+def draws() -> tuple[int, int]:
+    return int(stoker.rng().integers(1 << 30)), int(np.random.randint(1 << 30))
+
+
 def draw(make: Maker, index: int) -> Sample:
     time.sleep(SAMPLE_SECONDS)
-    return make(index, int(stoker.rng().integers(1 << 30)), int(np.random.randint(1 << 30)))
+    return make(index, *draws())
 
 
 class Indexed:
@@ -46,6 +50,25 @@ class Indexed:
 
     def __getitem__(self, index: int) -> Sample:
         return draw(self.make, index)
+
+
+class Pictures:
+    """The half of `crop` that is cached."""
+
+    def __len__(self) -> int:
+        return LENGTH
+
+    def __getitem__(self, index: int) -> tuple[int, np.ndarray]:
+        time.sleep(SAMPLE_SECONDS)
+        return index, picture(index).copy()
+
+
+def crop_and_spoil(cached: tuple[int, np.ndarray]) -> Sample:
+    """It writes over its argument, which must not reach the cache."""
+    index, whole = cached
+    sample = crop(index, *draws(), whole.copy())
+    whole[:] = 0
+    return sample
 
 
 def stream(number: int, count: int) -> Iterator[Sample]:
