@@ -106,8 +106,9 @@ class ZmqInlet(Inlet):
             if self._wanted != UNANNOUNCED:
                 self._loop.forget(connection.fileno())
             connection.close()
-            self._frames.transfers.clear()
-            self._steps = iter(())  # which held a view of the ring
+            # They hold megabytes and views of the ring, and a closed inlet waits long for the cycle collector.
+            del self._frames
+            self._steps = iter(())
 
     def _hung_up(self) -> None:
         self._fail(Problem("hung up"))
