@@ -19,7 +19,7 @@ sys.path.insert(0, str(ROOT))
 from benchmarks import gpu, network, sources, throughput, trainer  # noqa: E402
 from benchmarks.pool import Pool  # noqa: E402
 from benchmarks.report import Figure, Target  # noqa: E402
-from benchmarks.rows import failure, wire  # noqa: E402
+from benchmarks.rows import failure, spread, wire  # noqa: E402
 from benchmarks.runner import Runner, execute  # noqa: E402
 
 
@@ -30,18 +30,16 @@ def python(*arguments: object, status: int = 0, **env: str) -> subprocess.Comple
     return result
 
 
-def test_a_quick_run_reports_all_three_contestants(tmp_path):
-    output = python("-m", "benchmarks", "tiny", "--quick", "--json", tmp_path / "report.json").stdout
+def test_a_quick_run_reports_both_contestants(tmp_path):
+    output = python("-m", "benchmarks", "spread", "--quick", "--json", tmp_path / "report.json").stdout
     document = json.loads((tmp_path / "report.json").read_text())
-    rates = {each["call"]["contestant"]: each["values"]["samples/s"] for each in document["trials"]}
-    (row,) = document["rows"]
-    assert {figure["rival"]: figure["ratio"] for figure in row["figures"]} == {
-        rival: rates["Stoker"] / rates[rival] for rival in ("DataLoader", "ceiling")
-    }
+    busy = {each["call"]["contestant"]: each["values"][spread.BUSY] for each in document["trials"]}
+    ((figure,),) = [row["figures"] for row in document["rows"]]
+    assert (figure["rival"], figure["ratio"]) == ("DataLoader", busy["Stoker"] / busy["DataLoader"])
     (line,) = [line for line in output.splitlines() if "DataLoader: " in line]
-    assert f"{rates['Stoker']:,.0f}" in line
-    assert "ratio >= 10" in line
-    assert ("met" if rates["Stoker"] >= 10 * rates["DataLoader"] else "MISSED") in line
+    assert f"| {busy['Stoker']} " in line
+    assert "value = 4" in line
+    assert ("met" if busy["Stoker"] == 4 else "MISSED") in line
     assert f"numpy {np.__version__}" in output
     assert "smoke run" in output
 

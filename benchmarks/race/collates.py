@@ -4,6 +4,9 @@ Each takes the samples and their number. `empty` gives the arrays to fill, so th
 batch made where it wants it.
 """
 
+import itertools
+import math
+import mmap
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,6 +15,26 @@ import numpy as np
 Samples = Iterable[Sequence[Any]]
 Empty = Callable[[tuple[int, ...], Any], np.ndarray]
 Collate = Callable[..., list[np.ndarray]]
+
+SLOT_BYTES = 256 << 20  # only the pages that are written take memory
+
+
+class Slots:
+    """Gives out arrays in shared memory. An array that the slot's last batch had too is not made again."""
+
+    def __init__(self, count: int) -> None:
+        self._rotation = itertools.cycle([(mmap.mmap(-1, SLOT_BYTES), {}) for _ in range(count)])
+
+    def turn(self) -> None:
+        (self._memory, self._arrays), self._offset = next(self._rotation), 0
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        key = self._offset, shape, dtype
+        if (known := self._arrays.get(key)) is None:
+            array = np.ndarray(shape, dtype, self._memory, self._offset)
+            known = self._arrays[key] = array, self._offset + math.ceil(array.nbytes / 64) * 64
+        array, self._offset = known
+        return array
 
 
 def by_rows(samples: Samples, count: int, empty: Empty = np.empty) -> list[np.ndarray]:

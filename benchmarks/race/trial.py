@@ -22,6 +22,7 @@ from benchmarks.tree import Tree
 CPU, MEMORY, STALLED, LONGEST = "trainer CPU, ms", "PSS, MB", "stalled, %", "longest stall, ms"
 
 ALL_CPU = "all CPU, us"
+RING_ROUNDS = 4  # before the warm-up, so that every buffer of a deep ring has had its page faults
 
 
 class Trainer:
@@ -91,6 +92,8 @@ def train(trainer: Trainer, workload: Workload, seconds: float) -> Values:
             trainer.step()
     else:
         burst = 1 if workload.step else workload.workers
+        for _ in range(RING_ROUNDS * burst if workload.limit == "loader" else 0):
+            trainer.step()
         repeat_for(seconds * WARM_UP, trainer.step, burst)
         trainer.start_clock()
         repeat_for(seconds, trainer.step, burst)

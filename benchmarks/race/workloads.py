@@ -97,6 +97,11 @@ class Workload:
     def workers(self) -> int:
         return self.fixed_workers or machine.usable_cores()
 
+    @property
+    def large(self) -> bool:
+        """Whether a batch is megabytes."""
+        return self.name in ("ready", "jpeg", "nrrd", "training")
+
     def collated(self, samples: Sequence[Any]) -> list[np.ndarray]:
         return self.collate(samples, len(samples))
 

@@ -3,24 +3,19 @@
 from benchmarks.rows import (
     ahead,
     cold,
-    cpu,
     dropin,
     failure,
     frame,
     idle,
-    jpeg,
     limits,
     link,
     memory,
     metrics,
     model,
-    ready,
     scale,
     simulated,
-    skew,
     spread,
     startup,
-    tiny,
     training,
     transfer,
     transports,
@@ -29,7 +24,7 @@ from benchmarks.rows import (
     wire,
 )
 
-EMBEDDED = ready, tiny, jpeg, skew, spread, frame, startup, cpu, idle, memory, limits, dropin
+EMBEDDED = spread, frame, startup, idle, memory, limits, dropin
 CLUSTER = warm, cold, wire, link, scale, failure, metrics, transports, wide, model, simulated
 GPU = transfer, ahead, training
 

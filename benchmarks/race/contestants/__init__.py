@@ -11,8 +11,11 @@ It may have `ORDERED = False`, and `start()` if its trials share a service, whic
 namespace. Such trials are not forked.
 """
 
-from benchmarks.race.contestants import ceiling, dataloader, stoker
+from benchmarks.race.contestants import ceiling, dali, dataloader, grain, ray, spdl, stoker
 
 STOKER, CEILING = "stoker", "ceiling"
 
-CONTESTANTS = {module.__name__.rpartition(".")[2]: module for module in (stoker, dataloader, ceiling)}
+CONTESTANTS = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (stoker, dataloader, dali, grain, spdl, ray, ceiling)
+}

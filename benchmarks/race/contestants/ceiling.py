@@ -9,16 +9,13 @@ all work until the last has stopped its clock. Start-up has no ceiling.
 import ctypes
 import gc
 import itertools
-import math
-import mmap
 import multiprocessing
 import time
 from typing import Any
 
-import numpy as np
-
 from benchmarks.pool import PATIENCE_SECONDS
 from benchmarks.race import check
+from benchmarks.race.collates import Slots
 from benchmarks.race.trial import ALL_CPU, MEMORY, Trainer, train
 from benchmarks.race.workloads import Batches, Workload
 from benchmarks.runner import Values
@@ -27,7 +24,6 @@ from benchmarks.trainer import touch
 from benchmarks.tree import Tree
 
 TITLE, PACKAGE, IMPORTS = "Ceiling", "numpy", ()
-SLOT_BYTES = 64 << 20  # only the pages that are written take memory
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
@@ -56,30 +52,12 @@ def trial(workload: Workload, seconds: float, tree: Tree) -> Values:
     return {name: sum(values[name] for values in each) for name in each[0]} | {MEMORY: megabytes}
 
 
-class Slots:
-    """Gives out arrays in shared memory. An array that the slot's last batch had too is not made again."""
-
-    def __init__(self) -> None:
-        self._rotation = itertools.cycle([(mmap.mmap(-1, SLOT_BYTES), {}) for _ in range(2)])
-
-    def turn(self) -> None:
-        (self._memory, self._arrays), self._offset = next(self._rotation), 0
-
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        key = self._offset, shape, dtype
-        if (known := self._arrays.get(key)) is None:
-            array = np.ndarray(shape, dtype, self._memory, self._offset)
-            known = self._arrays[key] = array, self._offset + math.ceil(array.nbytes / 64) * 64
-        array, self._offset = known
-        return array
-
-
 def work(source: Any, workload: Workload, seconds: float, together: Any, results: Any, stop: Any) -> None:
     gc.disable()
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # so that no sample faults its pages in anew
         mallopt(M_MMAP_THRESHOLD, 32 << 20)
         mallopt(M_TRIM_THRESHOLD, 256 << 20)
-    slots, number, size = Slots(), -1, 0
+    slots, number, size = Slots(2), -1, 0
     batches, batch = Batches(source, workload, slots.empty), []
 
     def step() -> None:

@@ -19,7 +19,9 @@ PREFETCH = {"skew": 16, "tiny": 4, "text": 4, "nrrd": 4}  # otherwise the defaul
 
 
 def variants(workload: Workload) -> list[str]:
-    return [SHARED, PICKLED]
+    if workload.name == "text":
+        return [SHARED, PICKLED]
+    return [SHARED if workload.large else PICKLED]
 
 
 class SharedBatches(Batches):
