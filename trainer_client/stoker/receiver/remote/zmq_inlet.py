@@ -106,7 +106,7 @@ class ZmqInlet(Inlet):
             if self._wanted != UNANNOUNCED:
                 self._loop.forget(connection.fileno())
             connection.close()
-            # They hold megabytes and views of the ring, and a closed inlet waits long for the cycle collector.
+            # They hold megabytes and views of the ring, and a closed inlet waits long to be collected.
             del self._frames
             self._steps = iter(())
 
