@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from stoker_protocol.arrays import IMMUTABLE, as_array, is_numpy_scalar
+from stoker_protocol.buckets import name_of_index
 from stoker_protocol.tree import node_of, split
 
 
@@ -19,7 +20,7 @@ class Nameless(TypeError):
 
 def name_of_key(key: Any) -> bytes:
     """16 bytes. Keys of different types differ, since the source may tell them apart."""
-    return xxhash.xxh3_128_digest(b"%d" % key if type(key) is int else ascii(_plain(key)).encode())
+    return name_of_index(key) if type(key) is int else xxhash.xxh3_128_digest(ascii(_plain(key)).encode())
 
 
 def _plain(key: Any) -> Any:

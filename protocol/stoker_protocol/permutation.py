@@ -10,13 +10,11 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker_protocol.randomness import derive
+from stoker_protocol.buckets import BLOCK, ODD, round_keys
 
 Words = NDArray[np.uint64]
 
-_BLOCK = 4096
-_ROUNDS = 6
-_ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
+_ODD = np.uint64(ODD[0]), np.uint64(ODD[1])
 _HALF = np.uint64(32)
 
 
@@ -24,7 +22,7 @@ def shuffled(length: int, seed: int, lap: int, start: int, stop: int) -> list[in
     """The indices at positions `start` to `stop` of the lap's permutation of range(length)."""
     indices: list[int] = []
     while start < stop:
-        block, offset = divmod(start, _BLOCK)
+        block, offset = divmod(start, BLOCK)
         found = _block(length, seed, lap, block)[offset : offset + stop - start]
         indices += found.tolist()
         start += len(found)
@@ -33,9 +31,9 @@ def shuffled(length: int, seed: int, lap: int, start: int, stop: int) -> list[in
 
 @functools.lru_cache(8)
 def _block(length: int, seed: int, lap: int, block: int) -> Words:
-    keys = [np.uint64(derive("shuffle", seed, lap, round_)) for round_ in range(_ROUNDS)]
-    positions = np.arange(block * _BLOCK, min(length, (block + 1) * _BLOCK), dtype=np.uint64)
-    if length <= _BLOCK:
+    keys = [np.uint64(key) for key in round_keys(seed, lap)]
+    positions = np.arange(block * BLOCK, min(length, (block + 1) * BLOCK), dtype=np.uint64)
+    if length <= BLOCK:
         # A Feistel network on a few bits favours some orders. Sorting hashes does not.
         return np.argsort(_mix(_mix(positions, keys[0]), keys[1]), kind="stable").astype(np.uint64)
     side = np.uint64(math.isqrt(length - 1) + 1)

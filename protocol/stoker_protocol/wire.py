@@ -10,7 +10,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from stoker_protocol.limits import MAX_BATCH_BYTES
-from stoker_protocol.messages import Done, Manifest, Report, Task
+from stoker_protocol.messages import Done, Manifest, Report, Reuse, Task
 from stoker_protocol.orders import Record
 
 VERSIONS = [1]
@@ -76,6 +76,7 @@ class Welcome(Record):
     proofs: tuple[bytes, ...] = ()
     ucx: UcxEnd | None = None  # in place of the data port
     no_ucx: str = ""  # why not, if it was asked for
+    shares: bool = False  # it heeds Task.share
 
 
 class Refusal(Record):
@@ -232,6 +233,7 @@ class JobStatus(Record):
     loaders: int
     memory: int
     preloaded: bool
+    cache: int = 0  # the part of `memory` that has cached samples
 
 
 class LoaderStatus(Record):
@@ -243,6 +245,7 @@ class LoaderStatus(Record):
     byte_rate: float
     executors: float  # busy, on average
     waiting: dict[str, float] | None  # shares of the trainer's time, by cause; None before its first Pulse
+    reuse: Reuse | None = None  # since it was opened
 
 
 class Activity(Record):

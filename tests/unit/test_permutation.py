@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from stoker_protocol import buckets
 from stoker_protocol.permutation import shuffled
 
 
@@ -34,3 +35,10 @@ def test_neighbours_and_epochs_are_unrelated():
     # A class-sorted dataset of 10 classes: batches of 100 must vary as random draws do.
     counts = np.array([np.bincount(batch // 5000, minlength=10) for batch in first.reshape(-1, 100)])
     assert 8.3 < counts.var() < 9.7
+
+
+@pytest.mark.parametrize("length", [1, 7, 4096, 4097, 1_281_167, 2**62])
+def test_the_receiver_follows_the_shuffle_without_numpy(length):
+    for start in (0, max(0, length - 50)):
+        place = length, 2**64 - 1, 3, start, min(length, start + 50)
+        assert buckets.shuffled(*place) == shuffled(*place)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, Self
 
+from stoker import company
 from stoker.cluster import Cluster
 from stoker.options import Options
 from stoker.reader import END, Reader
@@ -46,6 +47,7 @@ class Loader:
         sample_timeout: Seconds that a sample may take before its executor is killed.
         on_error: For exceptions from the callback: "raise", "skip" or "replace".
         max_errors: Samples that one pass over the source may skip or replace.
+        share: Compute each batch once for all loaders with the same job, seed and batch size.
     """
 
     def __init__(
@@ -76,6 +78,7 @@ class Loader:
         sample_timeout: float | None = None,
         on_error: Literal["raise", "skip", "replace"] = "raise",
         max_errors: int = 100,
+        share: bool = False,
     ) -> None:
         given = {argument: value for argument, value in locals().items() if argument != "self"}
         self._reader = Reader(Options(**given))
@@ -83,6 +86,8 @@ class Loader:
         self._live: weakref.ref[_Iterator] | None = None
         self._moved = False  # by set_epoch or load_state_dict, since the live iterator began
         self._prefetching = False
+        self._iterated = False
+        company.join(self._reader)
 
     @property
     def epoch(self) -> int:
@@ -93,6 +98,9 @@ class Loader:
         """Begins the next epoch if the last iterator yielded a batch, and ends that iterator."""
         with self._reader.lock:
             self._reader.check()
+            if not self._iterated:
+                self._iterated = True
+                company.warn_if_alone(self._reader)
             iterator = _Iterator(self)
             self._live, self._moved, self._prefetching = weakref.ref(iterator), False, True
             self._reader.begin()

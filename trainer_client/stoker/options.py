@@ -46,6 +46,7 @@ class Options:
     sample_timeout: float | None
     on_error: str
     max_errors: int
+    share: bool
 
     def __post_init__(self) -> None:
         self.given_source, self.source = self.source, sources.uncached(self.source)
@@ -58,6 +59,9 @@ class Options:
         self.key = None if self.key is None else arguments.text("key", self.key)
         self.on_error = arguments.choice("on_error", self.on_error, ("raise", "skip", "replace"))
         self.max_errors = arguments.integer("max_errors", self.max_errors, 0)
+        self.share = arguments.flag("share", self.share)
+        if self.share and self.start == "auto" and self.key is None:
+            self.start = "spawn"  # only their pickles can show that two loaders have the same job
 
     def settings(self, length: int | None) -> Settings:
         rank, world = self.shard or (0, 1)
@@ -87,6 +91,8 @@ class Options:
             sample_timeout=self.sample_timeout,
             name=self.name.encode(errors="backslashreplace").decode(),
             one_lap=isinstance(self.source, sources.AdaptedStreams),
+            share=self.share and not self.inline,
+            cached=self.given_source is not self.source,
         )
 
     def sampler_with_epochs(self) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from stoker.bucketing import BucketingSupplier
 from stoker.options import Options
 from stoker.receiver import plans, rules, steps
 from stoker.receiver.messages import Cursor
@@ -28,7 +29,8 @@ class Outline:
                 raise TypeError(missing)
             if objection := rules.objection(self.settings, self._guess):
                 raise ValueError(objection)
-        self.supplier = Supplier(options, self.settings) if self.settings.supplied else None
+        supplier = BucketingSupplier if self.settings.cached and options.cluster else Supplier
+        self.supplier = supplier(options, self.settings) if self.settings.supplied else None
 
     def batches(self, ask: Callable[[], SourceInfo]) -> tuple[int, int] | None:
         """This rank's batches in a lap, and the positions that each moves the cursor by; None if unknown.

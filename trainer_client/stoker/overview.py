@@ -12,6 +12,7 @@ from rich.text import Text
 from stoker.bottleneck import NEGLIGIBLE_WAIT
 from stoker.receiver.messages import Answer, PodStatus
 from stoker_protocol.labels import label
+from stoker_protocol.messages import Reuse
 from stoker_protocol.wire import JobStatus, LoaderStatus
 
 _ADVICE = {
@@ -31,6 +32,11 @@ Cell = str | tuple[str, str]  # with a style
 class _Section(NamedTuple):
     headings: str
     rows: list[list[Cell]]
+
+    def plus(self, heading: str, cells: list[str | None]) -> "_Section":
+        """With a column that is there only if some row has a use for it."""
+        rows = [[*row, cell or "-"] for row, cell in zip(self.rows, cells, strict=True)]
+        return _Section(f"{self.headings} {heading}", rows) if any(cells) else self
 
 
 class _Loader(NamedTuple):
@@ -104,7 +110,14 @@ def _trainers(loaders: list[_Loader]) -> _Section:
             f"{sum(each.executors for each in loader.seen):.1f}",
         ]
 
-    return _Section("TRAINER LOADER RANK WAITING LIMIT SAMPLES/S MB/S EXECUTORS", list(map(row, loaders)))
+    section = _Section("TRAINER LOADER RANK WAITING LIMIT SAMPLES/S MB/S EXECUTORS", list(map(row, loaders)))
+    counts = [Reuse.sum(each.reuse for each in loader.seen) for loader in loaders]
+    section = section.plus("CACHED", [_hit_rate(each.hits, each.misses) for each in counts])
+    return section.plus("SHARED", [_hit_rate(each.shared, each.unshared) for each in counts])
+
+
+def _hit_rate(hits: int, misses: int) -> str | None:
+    return f"{hits / (hits + misses):.0%}" if hits + misses else None
 
 
 def _jobs(pods: list[PodStatus]) -> _Section:
@@ -127,7 +140,9 @@ def _jobs(pods: list[PodStatus]) -> _Section:
         ]
 
     used_first = sorted(copies, key=lambda key: (not any(job.loaders for job in copies[key]), key))
-    return _Section("JOB DIGEST STATE WARM LOADERS MEMORY AGE", [row(copies[key]) for key in used_first])
+    section = _Section("JOB DIGEST STATE WARM LOADERS MEMORY AGE", [row(copies[key]) for key in used_first])
+    cached = [sum(job.cache for job in copies[key]) for key in used_first]
+    return section.plus("CACHE", [f"{size >> 20:,} MiB" if size else None for size in cached])
 
 
 def _workers(pods: list[PodStatus]) -> _Section:

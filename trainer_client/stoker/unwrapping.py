@@ -31,6 +31,9 @@ def unwrap(delivery: Delivery, memories: list[Array]) -> Any:
         if layout is None or in_place is None:
             return values[0]
         others = [[item for part in parts for item in part] for parts in zip(*values, strict=True)]
+        if delivery.rows:
+            order = sorted(range(delivery.count), key=delivery.rows.__getitem__)
+            others = [[items[at] for at in order] for items in others]
         return columns_of(layout.spec).batch(in_place, delivery.count, others)
     except Exception as error:
         raise Unreadable from error

@@ -25,7 +25,7 @@ def run(channel_fd: int, note_fd: int, cache_fd: int, prepare: Callable[[], setu
     stage = "could not be set up:"
     try:
         prepared = prepare()
-        variables = user_code.variables()
+        variables = user_code.variables() if prepared.unpickled else {}
         stage = "has a worker_init that raised"
         setup.initialise_executor(prepared.job)
     except BaseException as error:
@@ -34,7 +34,10 @@ def run(channel_fd: int, note_fd: int, cache_fd: int, prepare: Callable[[], setu
     runner: Runner = prepared.make_runner(words) if prepared.make_runner else Runner(prepared, words)
     runner.use_cache(cache_fd)
     rings: dict[int, RingView] = {}
-    server.send(Ready(prepared.info, user_code.libraries(), variables, user_code.stamps()))
+    if prepared.unpickled:
+        server.send(Ready(prepared.info, user_code.libraries(), variables, user_code.stamps()))
+    else:  # a fork has the trainer's own modules, and looking at them would copy their pages
+        server.send(Ready(prepared.info))
     scale = _Scale()
     while True:
         messages, fds = server.receive()

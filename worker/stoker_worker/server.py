@@ -1,5 +1,6 @@
 """The worker's server: the job table, and the traffic between feeds and executors. It runs no user code."""
 
+import functools
 import logging
 import os
 import time
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from stoker_protocol import machine
 from stoker_protocol.loop import Loop
 from stoker_protocol.messages import Attach, Broken, Detach, Done, Lost, Notice, Ready, Report, Returned, Task
+from stoker_worker.commons import Commons, Member
 from stoker_worker.note import ROW, TASK
 from stoker_worker.pool import Executor, Pool
 from stoker_worker.queue import Queue
@@ -29,6 +31,7 @@ class _Feed:
     timeout: float | None
     report: Callable[[Report, list[int]], None]
     owner: Hashable
+    commons: Commons | None = None  # once it has shared a task
 
 
 class Server:
@@ -48,6 +51,7 @@ class Server:
         self._closing: set[Pool] = set()
         self._feeds: dict[int, _Feed] = {}
         self._executors: dict[int, tuple[Pool, Executor]] = {}
+        self._commons: dict[Pool, Commons] = {}
         self._ticking = False
 
     @property
@@ -92,8 +96,12 @@ class Server:
         self._join(feed)
 
     def close_feed(self, feed: int) -> None:
-        if self._feeds.pop(feed, None) is None:
+        entry = self._feeds.pop(feed, None)
+        if entry is None:
             return
+        if entry.commons:
+            entry.commons.leave(feed)
+            self._commons = {pool: commons for pool, commons in self._commons.items() if commons.members}
         self._queue.remove_feed(feed)
         for _, executor in self._executors.values():
             if feed in executor.feeds:
@@ -102,12 +110,16 @@ class Server:
         self._loop.soon(self._dispatch)
 
     def submit(self, task: Task) -> None:
-        if task.feed in self._feeds:
+        if task.share and task.feed in self._feeds:
+            self._commons_of(task.feed).submit(task)
+        elif task.feed in self._feeds:
             self._queue.submit(task)
             self._loop.soon(self._dispatch)
 
     def cancel(self, feed: int) -> None:
         if feed in self._feeds:
+            if commons := self._feeds[feed].commons:
+                commons.cancel(feed)
             for task in self._queue.cancel(feed):
                 self._feeds[feed].report(Returned(task.id), [])
 
@@ -120,10 +132,12 @@ class Server:
     def oldest_running(self, feed: int) -> tuple[Task, int, float] | None:
         """The feed's oldest running task, its executor's row, and the seconds spent on that row."""
         now = time.monotonic()
+        commons = self._feeds[feed].commons if feed in self._feeds else None
         found = [
-            (task, executor.note.words[ROW], self._watch.seconds(executor, now))
+            (own, executor.note.words[ROW], self._watch.seconds(executor, now))
             for _, executor in self._executors.values()
-            if (task := self._queue.running(executor.id)) and task.feed == feed
+            if (task := self._queue.running(executor.id))
+            and (own := task if task.feed == feed else commons and commons.waiting_for(task, feed))
         ]
         return min(found, key=lambda entry: (entry[0].number, entry[0].first), default=None)
 
@@ -199,7 +213,20 @@ class Server:
         self._loop.soon(self._dispatch)
 
     def shared_bytes(self, pool: Pool) -> int:
-        return 0
+        return self._commons[pool].size if pool in self._commons else 0
+
+    def _commons_of(self, feed: int) -> Commons:
+        entry = self._feeds[feed]
+        if entry.commons is None:
+            pool = self._jobs[entry.job]
+            commons = entry.commons = self._commons.get(pool) or Commons(self._loop, self, self._memory)
+            self._commons[pool] = commons
+            commons.join(feed, Member(entry.ring, entry.timeout, entry.report))
+            report = functools.partial(commons.ended, feed)
+            self.open_feed(
+                ~feed, entry.job, commons.view.fd, entry.workers, entry.timeout, report, entry.owner
+            )
+        return entry.commons
 
     def _join(self, feed: int) -> None:
         entry = self._feeds[feed]

@@ -25,6 +25,7 @@ class Prepared:
     source: Any  # built and restored; never a Factory
     info: SourceInfo
     make_runner: Callable[[memoryview], Any] | None = None  # from an executor's note, in place of Runner
+    unpickled: bool = False  # or else it is in a fork of the trainer
 
     def roots(self) -> dict[str, Any]:
         """Where to look for what the job holds."""
@@ -46,6 +47,7 @@ def has_set_up(source: Any) -> bool:
 
 def prepare(job: Job, *, unpickled: bool) -> Prepared:
     prepared = _built(job.with_source(job.source), unpickled)
+    prepared.unpickled = unpickled
     if caching := prepared.job.caching:
         sources.check_cacheable(prepared.info)
         prepared.info = structs.replace(prepared.info, whole=False, cached=True, cache_memory=caching.memory)

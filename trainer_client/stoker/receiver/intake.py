@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from stoker.receiver import rules
+from stoker.receiver.homes import Homes
 from stoker.receiver.messages import (
     TRANSPORTS,
     Gauge,
@@ -20,6 +21,7 @@ from stoker.receiver.messages import (
     waited_seconds,
 )
 from stoker.receiver.plans import Counted, Supplied
+from stoker.receiver.reusing import ReusingScheduler
 from stoker.receiver.scheduler import Scheduler
 from stoker.receiver.streams import StreamScheduler
 from stoker_protocol import shared_memory
@@ -57,6 +59,7 @@ class Intake:
     ) -> None:
         self.feed = next(_feeds)
         self.scheduler: Scheduler | None = None
+        self.homes: Homes | None = None  # for a scheduler that has a use for them
         self._settings = settings
         self._worker = worker
         self._send = send
@@ -71,10 +74,8 @@ class Intake:
     def from_trainer(self, message: ToReceiver) -> None:
         scheduler = self.scheduler
         if not isinstance(message, Seek | Supply | Took):
-            running = self._worker.oldest_running(self.feed)
-            self._send(
-                Waiting(running[0].order, *running[1:], not running[0].brisk) if running else Waiting()
-            )
+            task, row, seconds = self._worker.oldest_running(self.feed) or (None, 0, 0.0)
+            self._send(Waiting(task.order, task.row_at(row), seconds, not task.brisk) if task else Waiting())
         elif scheduler is None:
             self._early = [message] if isinstance(message, Seek) else [*self._early, message]
         elif isinstance(message, Took):
@@ -147,10 +148,13 @@ class Intake:
         if objection := rules.late_objection(settings, info):
             self._send(Broken(Fault(f"does not fit this loader: {objection}")))
             return
+        plan = self._supplied if settings.supplied else Counted(settings, info)
         if info.kind is Kind.STREAMS:
             self.scheduler = StreamScheduler(self.feed, settings, info.streams, self._ring)
+        elif info.cached or settings.share:
+            self.homes = Homes()
+            self.scheduler = ReusingScheduler(self.feed, settings, plan, self._ring, info, self.homes)
         else:
-            plan = self._supplied if settings.supplied else Counted(settings, info)
             self.scheduler = Scheduler(self.feed, settings, plan, self._ring, splittable=not info.whole)
         self._gauges[Gauge.READY_AT] = time.monotonic_ns()
         self._send(Ready(info))

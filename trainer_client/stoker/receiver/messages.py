@@ -34,6 +34,7 @@ class Settings(Record):
     name: str = ""
     one_lap: bool = False  # a run of streams ends with its lap
     share: bool = False
+    cached: bool = False  # as far as the trainer can see
 
     @property
     def first_window(self) -> int:

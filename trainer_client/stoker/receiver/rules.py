@@ -17,6 +17,8 @@ def objection(settings: Settings, info: SourceInfo) -> str | None:
             'samples. Pass shard="auto", or shard=(0, 1) if the source shards itself or every rank needs all'
         )
     if kind is Kind.STREAMS:
+        if settings.share:
+            return "share=True does not apply to a stream, which each loader reads for itself: use stoker.Map"
         if recipe.on_error != "raise":
             return (
                 "on_error does not apply to a stream, which cannot go on after an exception: use stoker.Map"

@@ -15,7 +15,7 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from stoker.receiver.batch import Batch
+from stoker.receiver.batch import Batch, part_of
 from stoker.receiver.forecast import Forecast
 from stoker.receiver.messages import Cursor, Delivery, Settings
 from stoker.receiver.plans import Entry, Plan
@@ -101,7 +101,7 @@ class Scheduler:
         self.restarts += 1
         batch, task = self._running[lost.task]
         # A brisk task's crash could be any row's, and so counts for whichever crashes next.
-        where = None if task.brisk else lost.row
+        where = None if task.brisk else task.row_at(lost.row)
         batch.crashes[where] += 1
         crashes = 1 if where is None else batch.crashes[where] + min(batch.crashes[None], 1)
         task.brisk = False
@@ -115,7 +115,7 @@ class Scheduler:
             else:
                 subject = f"starts a batch {'whose collate' if lost.row == COLLATING else 'that'} was"
             summary = f"{subject} running at {crashes} crashes. The last time, its executor {lost.how}"
-            row = lost.row if lost.row >= 0 else task.first
+            row = task.row_at(lost.row if lost.row >= 0 else task.first)
             self.done(Done(task.id, fault=Fault(summary, lost.traceback, row=row)))
 
     def returned(self, task: int) -> None:
@@ -231,7 +231,7 @@ class Scheduler:
     def _give_tasks(self, batch: Batch, order: Order, *, must: bool) -> bool:
         """False, with nothing done, if the batch does not fit in memory."""
         forecast, rows = self.forecast, order.rows
-        cut = list(itertools.pairwise(forecast.cut(rows))) if self._splittable else [(0, rows)]
+        cut = self._cut(order)
         layout = self._layout_for(order)
         form = Form.ROWS if layout else Form.SAMPLES if len(cut) > 1 else Form.BATCH
         spares = [forecast.spare(form, stop - first) for first, stop in cut]
@@ -259,6 +259,11 @@ class Scheduler:
             self._depth = min(2 + int(_CREDIT_SECONDS / (seconds + 1e-6)), 32)
         self._launch(batch)
         return True
+
+    def _cut(self, order: Order) -> list[tuple[int, int]]:
+        return list(
+            itertools.pairwise(self.forecast.cut(order.rows) if self._splittable else (0, order.rows))
+        )
 
     def _layout_for(self, order: Order) -> Layout | None:
         """None for a batch over the limit, too: the slow path refuses it."""
@@ -309,9 +314,7 @@ class Scheduler:
         elif forms == {Form.NOTHING} or (last.ended and self._settings.drop_last):
             batch.outcome = []
         else:
-            self._collate(
-                batch, order, [Part(t.first, t.stop, d.form, d.blob) for t, d in results if d.count]
-            )
+            self._collate(batch, order, [part_of(task, done) for task, done in results if done.count])
 
     def _collate(self, batch: Batch, order: Order, parts: list[Part]) -> None:
         size = 0 if batch.spare else self.forecast.spare(Form.BATCH, order.rows)
@@ -341,6 +344,8 @@ class Scheduler:
         if delivery.form is Form.ROWS and batch.layout:
             delivery.layout, delivery.slot = batch.layout, batch.slot
             delivery.size += batch.layout.row_bytes * delivery.count
+            if delivery.blobs and batch.tasks and batch.tasks[0].rows:
+                delivery.rows = tuple([row for task in batch.tasks for row in task.rows])
         delivery.repeated, delivery.order = batch.repeated, batch.order
         slots = delivery.slots()
         batch.slots = [slot for slot in batch.slots if slot not in slots]

@@ -1,5 +1,6 @@
 """One loader of one trainer, as the worker sees it."""
 
+import itertools
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import Protocol
 from stoker_protocol import wire
 from stoker_protocol.limits import MAX_BATCH_BYTES, MAX_BATCH_SIZE
 from stoker_protocol.messages import Done, Lost, Notice, Ready, Report, Returned, Task
+from stoker_protocol.orders import Read
 from stoker_worker.server import Server
 from stoker_worker.service.jobs import Jobs
 from stoker_worker.service.ledger import Ledger
@@ -153,5 +155,12 @@ def _check(task: Task) -> None:
         raise ValueError("a task with impossible rows")
     if layout and (layout.row_bytes != sum(layout.widths) or layout.size(task.order.rows) > MAX_BATCH_BYTES):
         raise ValueError("a task with an impossible layout")
+    if task.rows and not (
+        len(task.rows) == task.stop - task.first
+        and all(low < high for low, high in itertools.pairwise((-1, *task.rows, task.order.rows)))
+    ):
+        raise ValueError("a task with impossible rows")
+    if task.share and (task.parts is not None or isinstance(task.order, Read)):
+        raise ValueError("a task that cannot be shared")
     if sizes[0] > 2 * MAX_BATCH_BYTES or not 0 <= (task.seconds or 0) < 1e9:
         raise ValueError("a task of an impossible size")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from stoker_protocol import wire
 from stoker_protocol.labels import label
-from stoker_protocol.messages import Done, Form, Task
+from stoker_protocol.messages import Done, Form, Reuse, Task
 from stoker_worker.service.histogram import Histogram
 
 MAX_NAMES = 32
@@ -33,6 +33,7 @@ class Totals:
     busy_seconds: float = 0.0
     demand_seconds: float = 0.0
     sample_seconds: Histogram = field(default_factory=lambda: Histogram(_SAMPLE_SECONDS))
+    reuse: Reuse = field(default_factory=Reuse)
     # This worker's share of what trainers have reported:
     trainer_seconds: float = 0.0
     waited: dict[str, float] = field(default_factory=lambda: dict.fromkeys(wire.CAUSES, 0.0))
@@ -50,19 +51,25 @@ class Account:
         self._samples = self._bytes = 0
         self._busy = self._ticked = 0.0
         self._history: deque[tuple[float, int, int, float]] = deque()
+        self._reuse: Reuse | None = None
         self._pulses: deque[wire.Pulse] = deque(maxlen=round(RECENT_SECONDS / wire.PULSE_SECONDS))
         self._advances: dict[int, float] = {}  # the seconds of running tasks that have been counted already
 
     def done(self, task: Task, done: Done) -> None:
         """Samples count once they are in a batch's final form: loose ones when they have been collated."""
-        self._spend(max(0.0, done.seconds - self._advances.pop(task.id, 0.0)))
+        copied = done.reuse is not None and done.reuse.shared > 0  # its time was another loader's
+        if not copied:
+            self._spend(max(0.0, done.seconds - self._advances.pop(task.id, 0.0)))
+        if done.reuse:
+            self._reuse = Reuse.sum([self._reuse, done.reuse])
+            self.totals.reuse = Reuse.sum([self.totals.reuse, done.reuse])
         if done.forgiven:
             self._errors["forgiven"] += len(done.forgiven)
         if done.fault:
             self._errors["sample"] += 1
             return
         samples, size, row_bytes = done.count, done.size, task.layout.row_bytes if task.layout else 0
-        if samples and task.parts is None:
+        if samples and task.parts is None and not copied:
             self.totals.sample_seconds.add(done.seconds, samples)
         if done.form is Form.ROWS:
             size += samples * row_bytes
@@ -111,7 +118,7 @@ class Account:
         if self._loader.id is None and not self._busy:
             return None
         waiting = {cause: self.waiting(cause) for cause in wire.CAUSES} if self._pulses else None
-        return wire.LoaderStatus(self._trainer, self._loader, *self.rates(), waiting)
+        return wire.LoaderStatus(self._trainer, self._loader, *self.rates(), waiting, self._reuse)
 
     def _spend(self, seconds: float) -> None:
         self._busy += seconds
@@ -141,7 +148,7 @@ class Ledger:
         self._now = now
         tasks = defaultdict(list)
         for task in running:
-            tasks[task.feed].append(task.id)
+            tasks[max(task.feed, ~task.feed)].append(task.id)  # see commons.py
         for feed, account in self._accounts.items():
             account.tick(now, tasks[feed])
         full = sum([account.rates()[2] for account in self._accounts.values()]) >= _FULL * executors

@@ -48,7 +48,7 @@ class Service:
         self._stop_at: float | None = None
         self._announced = False
         self._watch_signals()
-        server = Server(loop, config.memory // 4)
+        server = Server(loop, config.memory // 4, config.memory)
         jobs = Jobs(
             loop, server, executors=config.executors, memory=config.memory, idle_seconds=config.idle_seconds
         )

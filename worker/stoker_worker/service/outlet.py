@@ -160,12 +160,10 @@ class Outlet:
     def _rows(self, task: Task) -> list[memoryview]:
         if not (task.layout and task.slot):
             return []
-        count = task.stop - task.first
-        offsets = task.layout.offsets(count)
-        view = self._view(task.slot, offsets[-1])
-        if count == task.order.rows or not self._outflow.ucx:
+        view = self._view(task.slot, task.layout.offsets(task.stop - task.first)[-1])
+        if not self._outflow.ucx:
             return [view]
-        return [view[at : at + count * width] for at, width in zip(offsets, task.layout.widths, strict=False)]
+        return [view[own : own + size] for own, _, size in task.stretches(task.layout)]
 
     def _view(self, slot: Slot, size: int) -> memoryview:
         return self._file.window(slot, size) if self._outflow.ucx else self.view.view(slot)[:size]

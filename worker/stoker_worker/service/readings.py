@@ -45,6 +45,12 @@ def _of_loaders(totals: dict[str, Totals]) -> list[Reading]:
             "Executor time a sample, as the mean of its task.",
             lambda each: each.sample_seconds.copy(),
         ),
+        by_loader("cache_hits_total", "Samples found in a cache.", lambda each: each.reuse.hits),
+        by_loader("cache_misses_total", "Samples not found in a cache.", lambda each: each.reuse.misses),
+        by_loader("share_hits_total", "Samples computed for another loader.", lambda each: each.reuse.shared),
+        by_loader(
+            "share_misses_total", "Samples computed for a sharing loader.", lambda each: each.reuse.unshared
+        ),
         by_loader("busy_seconds_total", "Executor time spent on tasks.", lambda each: each.busy_seconds),
         by_loader(
             "demand_seconds_total",
@@ -78,6 +84,7 @@ def _of_jobs(jobs: Jobs) -> list[Reading]:
     return [
         _counts("jobs", "Jobs that are set up, or being set up.", "state", ("warm", "warming"), states),
         Reading("job_memory_bytes", "Memory that jobs hold.", ("source", "state"), memory),
+        _single("cache_bytes", "The part in cached samples.", sum(job.pool.cache_bytes() for job in jobs)),
         _single("job_memory_limit_bytes", "Memory for all jobs together.", jobs.memory),
         _counts("starts_total", "Loaders by how they found their job.", "state", START_STATES, jobs.starts),
         _single("setup_seconds", "From asking for a job until it is ready.", jobs.set_up_seconds.copy()),

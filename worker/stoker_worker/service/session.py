@@ -61,7 +61,7 @@ class Host:
         elif self.draining:
             return wire.Refusal("is draining", "later")
         else:
-            return wire.Welcome(max(common), wire.RELEASE, python, self.name, self.executors)
+            return wire.Welcome(max(common), wire.RELEASE, python, self.name, self.executors, shares=True)
         log_refusal("mismatch", f"the worker {reason}")
         return wire.Refusal(reason, "mismatch")
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from stoker.receiver.intake import Intake, Worker
 from stoker.receiver.messages import Remote, Settings, ToTrainer, Waiting
 from stoker.receiver.remote.blame import blamed
+from stoker.receiver.remote.homing import CANNOT_SHARE, LOCAL, MOST_HOMES, homes_among
 from stoker.receiver.remote.members import Members
 from stoker.receiver.remote.pod import Pod
 from stoker.receiver.remote.pulse import Pulse
@@ -38,7 +39,6 @@ from stoker_protocol.messages import (
 from stoker_protocol.parcel import Parcel
 from stoker_protocol.shared_memory import RingView
 
-LOCAL = "this machine"
 _TICK_SECONDS = 0.25
 # A task that has been on this many pods as they died is taken to kill them.
 _MAX_DEATHS = 8
@@ -68,7 +68,10 @@ class Fleet:
         self._refreshed_at = time.monotonic() if remote.fresh else None
         self._router = Router()
         self._pulse = Pulse(ring_fd)
-        self._roster = Roster(loop, cluster, self, self._settings.recipe.rank, self._open_feed, self._tell)
+        rank = 0 if self._settings.cached else self._settings.recipe.rank
+        self._roster = Roster(loop, cluster, self, rank, self._open_feed, self._tell)
+        if self._settings.cached:
+            self._roster.size = MOST_HOMES
         self._cancelled: set[int] = set()  # tasks on direct pods
         self._deaths: Counter[int] = Counter()
         self._arriving: dict[int, tuple[Pod, Transfer]] = {}  # by task
@@ -175,6 +178,8 @@ class Fleet:
             router.set_quiet(each, each.quiet)
             router.set_draining(each, each.draining or each.place not in chosen)
         roster.open_where_due()
+        if self.intake.homes:
+            self.intake.homes.set(homes_among(self._cluster, roster))
         self._judge()
 
     # As a pod's tenant.
@@ -287,6 +292,8 @@ class Fleet:
         if not self._fence(task.id):  # a direct pod takes the place of a transfer
             self._router.failed(pod, task.id, retry=False)
             return
+        if task.home and task.home != str(pod):
+            task = replace(task, keep=False)
         if not isinstance(pod, Pod):
             assert self.local
             self.local.submit(task)
@@ -303,6 +310,8 @@ class Fleet:
         if isinstance(pod, Pod):
             self._router.add(pod, self._roster.leases[pod].welcome.executors, direct=pod.direct)
             self._note_transport()
+            if self._settings.share and not self._roster.leases[pod].welcome.shares:
+                self._send(Notice(logging.WARNING, f"{pod} {CANNOT_SHARE}"))
             if pod.way and pod.way.why and (way := str(pod.way)) not in self._logged_ways:
                 self._logged_ways.add(way)
                 self._send(Notice(logging.INFO, f"gets batches from {pod} over {way}"))
@@ -372,7 +381,8 @@ class Fleet:
         if self._over:
             return
         self._loop.later(_TICK_SECONDS, self._tick)
-        self._roster.resize(self.intake.scheduler, self._router)
+        if not self._settings.cached:
+            self._roster.resize(self.intake.scheduler, self._router)
         self._cluster.review()
         self.changed(None)
         if self._pulse.due:

@@ -61,6 +61,7 @@ class _Entry:
 class Router:
     def __init__(self) -> None:
         self._seats: dict[Hashable, _Seat] = {}
+        self._named: dict[str, _Seat] = {}  # as in Task.home
         self._entries: dict[int, _Entry] = {}  # the tasks that the scheduler waits for
         self._waiting: list[tuple[int, int]] = []
         self._by_age: list[tuple[int, int, int]] = []  # a heap, in which tasks linger after their end
@@ -72,13 +73,14 @@ class Router:
         self._turnaround = 0.0
 
     def add(self, pod: Hashable, executors: int, *, direct: bool) -> None:
-        self._seats[pod] = _Seat(pod, executors, direct)
+        self._seats[pod] = self._named[str(pod)] = _Seat(pod, executors, direct)
 
     def remove(self, pod: Hashable) -> list[Task]:
         """Returns the tasks that it took with it."""
         seat = self._seats.pop(pod, None)
         if seat is None:
             return []
+        self._named.pop(str(pod), None)
         seat.quiet = True
         entries = [entry for entry in self._entries.values() if seat in entry.seats]
         for entry in entries:
@@ -251,6 +253,9 @@ class Router:
 
     def _choose(self, entry: _Entry, seats: list[_Seat]) -> _Seat | None:
         task = entry.task
+        home = self._named.get(task.home)
+        if home and home in seats and task.id not in home.owes and home not in entry.seats:
+            return home
         seats = [seat for seat in seats if task.id not in seat.owes and seat not in entry.seats]
         if isinstance(task.order, Read):
             if (home := self._stream_seats.get(task.order.stream)) in seats:
@@ -305,5 +310,5 @@ class Router:
 
 def _has_large_loose_samples(task: Task) -> bool:
     """Such a batch stays within one pod, or its samples would cross the network three times."""
-    split = task.stop - task.first < task.order.rows
+    split = task.stop - task.first < task.order.rows and not task.rows
     return split and task.layout is None and task.spare is not None and task.parts is None

@@ -40,16 +40,15 @@ class Transfer:
 
 def row_stretches(task: Task, layout: Layout, slot: memoryview, *, padded: bool) -> list[Stretch]:
     """From a slot that has only the task's rows, to the batch's. `padded` if the gaps are sent too."""
-    rows = task.stop - task.first
-    sent, here = layout.offsets(rows), layout.offsets(task.order.rows)
-    if rows == task.order.rows:
-        return [slot[: here[-1]]]
     stretches: list[Stretch] = []
-    for column, width in enumerate(layout.widths):
-        start = here[column] + task.first * width
-        stretches.append(slot[start : start + rows * width])
-        if padded:
-            stretches.append(sent[column + 1] - sent[column] - rows * width)
+    sent = 0
+    for own, place, size in task.stretches(layout):
+        if padded and own > sent:
+            stretches.append(own - sent)
+        stretches.append(slot[place : place + size])
+        sent = own + size
+    if padded:
+        stretches.append(layout.offsets(task.stop - task.first)[-1] - sent)
     return stretches
 
 

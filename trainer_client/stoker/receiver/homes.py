@@ -1,0 +1,27 @@
+"""Which worker is the home of what, by rendezvous hashing, so that trainers agree without a word.
+
+A worker that comes or goes changes only the homes that it takes or had.
+"""
+
+from collections.abc import Iterable
+
+from xxhash import xxh3_64_intdigest
+
+
+class Homes:
+    def __init__(self) -> None:
+        self.names: frozenset[str] = frozenset()
+        self._encoded: list[tuple[bytes, str]] = []
+        self._of_buckets: dict[int, str] = {}
+
+    def set(self, names: Iterable[str]) -> None:
+        if (given := frozenset(names)) != self.names:
+            self.names, self._encoded = given, [(name.encode(), name) for name in given]
+            self._of_buckets.clear()
+
+    def of(self, number: int) -> str:
+        """`number` has up to 64 bits."""
+        return max([(xxh3_64_intdigest(encoded, number), name) for encoded, name in self._encoded])[1]
+
+    def of_bucket(self, bucket: int) -> str:
+        return self._of_buckets.get(bucket) or self._of_buckets.setdefault(bucket, self.of(bucket))
