@@ -233,7 +233,6 @@ class JobStatus(Record):
     loaders: int
     memory: int
     preloaded: bool
-    cache: int = 0  # the part of `memory` that has cached samples
 
 
 class LoaderStatus(Record):
@@ -255,6 +254,7 @@ class Activity(Record):
     memory_limit: int
     crashes: int  # of executors, timeouts included
     errors: int
+    caches: dict[str, int] = {}  # noqa: RUF012 (their bytes, by job's digest)
 
 
 class Status(Record):

@@ -141,7 +141,8 @@ def _jobs(pods: list[PodStatus]) -> _Section:
 
     used_first = sorted(copies, key=lambda key: (not any(job.loaders for job in copies[key]), key))
     section = _Section("JOB DIGEST STATE WARM LOADERS MEMORY AGE", [row(copies[key]) for key in used_first])
-    cached = [sum(job.cache for job in copies[key]) for key in used_first]
+    caches = [pod.status.activity.caches for pod in pods if pod.status.activity]
+    cached = [sum(each.get(digest, 0) for each in caches) for _, digest in used_first]
     return section.plus("CACHE", [f"{size >> 20:,} MiB" if size else None for size in cached])
 
 

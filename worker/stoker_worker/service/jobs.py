@@ -162,7 +162,6 @@ class Jobs:
                 loaders=sum(not user.preloads for user in job.users),
                 memory=job.memory(),
                 preloaded=job.preloaded,
-                cache=job.pool.cache_bytes(),
             )
             for digest, job in self._current.items()
         ]

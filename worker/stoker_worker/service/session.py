@@ -46,6 +46,7 @@ class Host:
             memory_limit=self.jobs.memory,
             crashes=self.server.restarts["crash"] + self.server.restarts["timeout"],
             errors=self.errors().total(),
+            caches={job.manifest.digest(): size for job in self.jobs if (size := job.pool.cache_bytes())},
         )
 
     def answer(self, hello: wire.Hello) -> wire.Welcome | wire.Refusal:
