@@ -86,7 +86,7 @@ class Trainer:
         if task is None:
             self.wasted += seconds
         else:
-            self.router.finished(task.id, self._clock.now)
+            self.router.finished(task.id, self._clock.now, seconds=done.seconds)
             fits = not done.size or (task.spare and task.spare.size >= done.size)
             if fits or not scheduler.postpone(done):
                 if done.size:
@@ -144,7 +144,8 @@ class Trainer:
         self.roster.resize(self.scheduler, self.router)
         chosen = self.roster.chosen(self.places)
         if chosen == self._chosen and len(self.pods) == len(chosen):
-            self._advance()
+            if not self._ticks % 4:
+                self._advance()
             return
         self._chosen, world = chosen, self._world
         for place in sorted(self.pods.keys() - chosen):

@@ -3,8 +3,10 @@
 import enum
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Annotated
 
 import xxhash
+from msgspec import Meta
 from msgspec.structs import astuple
 
 from stoker_protocol.orders import Mark, Order, Recipe, Record
@@ -130,6 +132,10 @@ class Task(Record):
     home: str = ""  # the worker that should run it
     keep: bool = True  # its samples may go into the cache
     share: bool = False  # an equal task's result will do
+    # For fair shares of a pool: the executor seconds that its loader has had on all workers, and the
+    # expected seconds of its older tasks that are still out.
+    had: Annotated[float, Meta(ge=0, le=1e15)] | None = None
+    ahead: Annotated[float, Meta(ge=0, le=1e15)] = 0.0
 
     def row_at(self, number: int) -> int:
         """The batch's row for a number from `first` to `stop`, such as an executor's note has."""

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from stoker_protocol.messages import Task
 from stoker_protocol.orders import Mark, Read, Span
-from stoker_worker.queue import MOST_DOUBLINGS, PATIENCE_SECONDS, Queue
+from stoker_worker.queue import MOST_ROUNDS, PATIENCE_SECONDS, Queue
 from unit import simulation
 
 ids = defaultdict(itertools.count)  # by feed, as each scheduler numbers its own
@@ -172,7 +172,7 @@ def test_trainers_that_get_as_much_elsewhere_come_out_even_in_all():
 
 def test_no_lead_elsewhere_shuts_a_trainer_out():
     counts = shares(queue_of(1, 1), (500, 1), 340)
-    assert counts[0] >= 340 / (1 + 4**MOST_DOUBLINGS) - 1
+    assert counts[0] >= 340 / (1 + MOST_ROUNDS) - 1
 
 
 def test_a_feed_owes_nothing_for_the_time_that_it_was_alone():

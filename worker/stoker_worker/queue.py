@@ -2,13 +2,12 @@
 
 Each feed has a lane of tasks, oldest batch first. The owner that has used the least executor time goes first.
 
-That alone would make a trainer's share depend on how crowded the pods of its subset are. So time here counts
-for more, the more that an owner has had on other workers than its rivals have. A loader numbers its tasks in
-sequence, and the numbers that never come here tell how much that is.
+That alone would make a trainer's share depend on how crowded the pods of its subset are. So its time on other
+workers counts too, as its tasks tell it, and so does what its older tasks will add before this one is needed.
+This is start-time fair queueing: each lane has a clock, and the worker's own is that of the last lane served.
 """
 
 import heapq
-from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -22,25 +21,25 @@ PIPELINE_TASKS = 16
 # A lane that has been shut out for this long, while no executor came free, may run one over the budget, so
 # that another loader's stuck samples cannot stop it. Each further one takes twice as long.
 PATIENCE_SECONDS = 1.0
-# A lead elsewhere of this many tasks for each executor here doubles a lane's weight. A trainer has about that
-# much out on 16 pods, and with less, weights would swing before their effect could be seen.
-_DOUBLING_TASKS = 16
-_LEAST_TASK_SECONDS = 0.05
-MOST_DOUBLINGS = 2  # either way
-# A lead fades over this many times that work here, or one that has stopped growing would count for ever.
-_FADING = 4
+# Nor is it sooner than this many of its own tasks would take: slow samples on all executors are not stuck ones.
+_PATIENCE_TASKS = 6
+# How far a lane's clock may be behind and ahead of the worker's, in units of the work that its loader has out.
+_MOST_CREDIT = 3
+_MOST_LEAD = 1.25
+# No lead elsewhere keeps a lane waiting for longer than all lanes take for this many tasks each.
+MOST_ROUNDS = 16
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Seat:
     executor: int
     exclusive: bool
-    tasks: deque[Task] = field(default_factory=deque)  # all of one feed; the first is running
+    tasks: list[Task] = field(default_factory=list)  # all of one feed; the first is running
     streams: int = 0
     open: bool = True
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Lane:
     job: Hashable
     limit: int
@@ -48,13 +47,29 @@ class _Lane:
     running: list[_Seat] = field(default_factory=list)
     streams: dict[int, _Seat] = field(default_factory=dict)
     owner: Hashable = None
-    spent: float = 0.0  # by it, and while it had work by its owner's other lanes
+    spent: float = 0.0  # its clock: by it anywhere, and while it had work by its owner's other lanes
     own: float = 0.0  # by it alone, which decides among the lanes of one owner
-    last_task: Task | None = None
-    elsewhere: float = 0.0  # its owner's seconds on other workers, from an arbitrary start
-    weight: float = 1.0  # of a second here
+    elsewhere: float = 0.0  # the part of `spent` that was on other workers
+    last_id: int = -1
+    had: float = 0.0  # by its loader in all, as far as is known here
+    out: float = 0.0  # the work that its loader has on all workers
+    cost: float = 0.0  # of one task
+    turn_at: float = 0.0  # when it last had a turn or began to wait, in `Queue._served`
     shut_out_since: float | None = None
     excused: bool = False  # it may run one executor over the budget
+
+    @property
+    def due(self) -> float:
+        """What its clock will show when the tasks that are older than its first have ended."""
+        task = self.waiting[0][2]
+        left = (task.had or 0.0) + task.ahead - self.had
+        return self.spent + left if left > 0 else self.spent
+
+    def forgive(self, lead: float) -> None:
+        """Time on this worker is never forgiven."""
+        lead = max(0.0, min(lead, self.elsewhere))
+        self.spent -= lead
+        self.elsewhere -= lead
 
 
 class Queue:
@@ -65,6 +80,8 @@ class Queue:
         self._seats: dict[int, _Seat] = {}
         self._pools: dict[Hashable, list[_Seat]] = {}
         self._budget = 0
+        self._clock = 0.0
+        self._served = 0.0  # executors' seconds, in all
         self._moved_at: float | None = None  # when a lane last had a chance; None for just now
 
     def add_feed(self, feed: int, job: Hashable, limit: int, owner: Hashable = None) -> None:
@@ -102,12 +119,18 @@ class Queue:
     def submit(self, task: Task) -> None:
         lane = self._lanes[task.feed]
         busy = [other for other in self._lanes.values() if other.waiting or other.running]
-        if task.seconds is not None and (lane.last_task is None or task.id > lane.last_task.id):
-            self._weigh(lane, task, busy)
+        new = lane.last_id < 0
+        self._count_elsewhere(lane, task)
+        lane.cost, lane.out = task.seconds or lane.cost, task.ahead or lane.out
+        if new or (not any([o.waiting for o in busy]) and sum([len(o.running) for o in busy]) < self._budget):
+            lane.spent = self._clock  # what nobody else wanted is no debt
+        # Time spent idle is no credit, beyond what a trainer can fall behind by chance.
+        lane.spent = max(lane.spent, self._clock - _MOST_CREDIT * lane.out)
+        if lane.out:
+            lane.forgive(lane.spent - self._clock - _MOST_LEAD * lane.out)
+        if not lane.waiting:
+            lane.turn_at = self._served
         if not lane.waiting and not lane.running:
-            # Time spent idle is no credit.
-            most = max([other.spent for other in self._lanes.values()])
-            lane.spent = max(lane.spent, min([other.spent for other in busy], default=most))
             lane.own = max(
                 lane.own, min([other.own for other in busy if other.owner == lane.owner], default=0.0)
             )
@@ -124,10 +147,12 @@ class Queue:
     def finish(self, executor: int, seconds: float) -> Task:
         """The executor has ended its first task."""
         seat = self._seats[executor]
-        task = seat.tasks.popleft()
+        task = seat.tasks.pop(0)
+        self._served += seconds
         if lane := self._lanes.get(task.feed):
             for each in self._with_siblings(lane):
-                each.spent += seconds * lane.weight
+                each.spent += seconds
+            lane.had += seconds
             lane.own += seconds
             if not seat.tasks:
                 lane.running.remove(seat)
@@ -160,24 +185,27 @@ class Queue:
             for lane in self._lanes.values():
                 lane.excused = False
         lanes = [lane for lane in self._lanes.values() if lane.waiting]
-        if len(lanes) > 1:
-            least: dict[Hashable, float] = {}
-            for lane in lanes:
-                least[lane.owner or lane] = min(lane.spent, least.get(lane.owner or lane, lane.spent))
-            lanes.sort(key=lambda lane: (least[lane.owner or lane], lane.own))
         free = self._budget - sum([len(lane.running) for lane in self._lanes.values()])
+        if len(lanes) > 1 and free > 0:
+            self._forgive_overdue(lanes)
+        line = self._in_order(lanes) if len(lanes) > 1 else [(lane.spent, lane) for lane in lanes]
         contended = False  # a lane with a better claim waits for the budget, so let executors run dry
-        for lane in lanes:
+        for due, lane in line:
             pool = self._pools.get(lane.job, [])
-            before = len(lane.running)
+            before, given = len(lane.running), len(assigned)
             room = min(lane.limit - before, free)
             if not before and room <= 0 and lane.shut_out_since is not None:
                 waited = now - max(lane.shut_out_since, self._moved_at)
-                if not lane.excused and waited >= PATIENCE_SECONDS * 2**-free:
+                patience = max(PATIENCE_SECONDS, _PATIENCE_TASKS * lane.cost)
+                if not lane.excused and waited >= patience * 2**-free:
                     lane.excused, self._moved_at = True, now
                 room = int(lane.excused)
             if room > 0 or not contended:
                 self._fill(lane, pool, room, not contended, assigned)
+            if len(assigned) > given:
+                lane.turn_at = self._served
+                if not lane.excused:
+                    self._clock = max(self._clock, due)
             free -= len(lane.running) - before
             contended = contended or bool(lane.waiting and pool and len(lane.running) < lane.limit)
             if lane.running and free >= 0:
@@ -191,26 +219,30 @@ class Queue:
         lanes = self._lanes.values() if lane.owner is not None else [lane]
         return [o for o in lanes if o is lane or (o.owner == lane.owner and (o.waiting or o.running))]
 
-    def _weigh(self, lane: _Lane, task: Task, busy: list[_Lane]) -> None:
-        last, lane.last_task = lane.last_task, task
-        rivals = [other for other in busy if other.last_task and other is not lane]
-        if not rivals:
-            lane.weight = 1.0
-            return
-        known = sorted([other.elsewhere for other in rivals])
-        usual = (known[len(known) // 2] + known[~(len(known) // 2)]) / 2  # the median
-        gained = (task.id - last.id - 1) * (task.seconds or 0) if last else 0.0
-        for each in self._with_siblings(lane):
-            each.elsewhere += gained
-        # What is known of the rivals is older, by half such a step.
-        usual += gained / 2
-        if last is None:
-            lane.elsewhere = usual
-        seconds = sum([o.last_task.seconds or 0 for o in (lane, *rivals) if o.last_task]) / (len(rivals) + 1)
-        doubling = _DOUBLING_TASKS * self._budget * max(seconds, _LEAST_TASK_SECONDS)
-        lead = max(-MOST_DOUBLINGS, min((lane.elsewhere - usual) / doubling, MOST_DOUBLINGS))
-        lead *= max(0.0, 1 - (task.seconds or 0) / (_FADING * doubling))
-        lane.elsewhere, lane.weight = usual + lead * doubling, 2**lead
+    def _count_elsewhere(self, lane: _Lane, task: Task) -> None:
+        last, lane.last_id = lane.last_id, max(task.id, lane.last_id)
+        # An older trainer does not say, but it numbers its tasks in sequence: the missing ones ran elsewhere.
+        gained = (task.id - last - 1) * (task.seconds or 0.0) if task.had is None else task.had - lane.had
+        if gained > 0:
+            lane.had += gained
+            for each in self._with_siblings(lane) if last >= 0 else ():
+                each.spent += gained
+                each.elsewhere += gained
+
+    def _in_order(self, lanes: list[_Lane]) -> list[tuple[float, _Lane]]:
+        """Each with its owner's place in the line."""
+        first: dict[Hashable, float] = {}
+        for lane in lanes:
+            owner, due = lane.owner or lane, lane.due
+            if owner not in first or due < first[owner]:
+                first[owner] = due
+        return sorted([(first[lane.owner or lane], lane) for lane in lanes], key=lambda p: (p[0], p[1].own))
+
+    def _forgive_overdue(self, lanes: list[_Lane]) -> None:
+        usual = sum([lane.cost for lane in lanes]) / len(lanes)
+        for lane in lanes:
+            if self._served - lane.turn_at > MOST_ROUNDS * (len(lanes) - 1) * max(usual, lane.cost):
+                lane.forgive(lane.due - self._clock)
 
     def _fill(
         self, lane: _Lane, pool: list[_Seat], room: int, pipeline: bool, assigned: list[tuple[int, Task]]

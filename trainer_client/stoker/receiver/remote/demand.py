@@ -19,9 +19,10 @@ _TASKS = 8
 class Use(NamedTuple):
     starved: bool  # at least half of the time
     executors: float  # busy for this trainer, on average
+    lately: float  # the same, in the last quarter of that time
 
     def outgrows(self, executors: int) -> bool:
-        return self.starved and self.executors >= _WIDEN_ABOVE * executors
+        return self.starved and min(self.executors, self.lately) >= _WIDEN_ABOVE * executors
 
     def fits(self, executors: int) -> bool:
         return self.executors < _NARROW_BELOW * executors
@@ -41,19 +42,23 @@ class Demand:
         self._looks += 1
         self._starved += starved
         starved, seconds = 2 * self._starved >= self._looks, now - self._began
-        if seconds < max(STARVED_SECONDS if self._starved else FED_SECONDS, _TASKS * task_seconds):
+        period = max(STARVED_SECONDS if self._starved else FED_SECONDS, _TASKS * task_seconds)
+        if seconds < period:
+            if seconds <= 0.75 * period:
+                self._late = now, worked
             return None
-        use = Use(starved, (worked - self._worked) / seconds)
+        since, before = self._late
+        use = Use(starved, (worked - self._worked) / seconds, (worked - before) / (now - since))
         mixed = self._starved and not starved
         self._begin(now, worked)
         if mixed:  # a trainer that starves for a moment now and then is judged as a fed one
             since, before = self._judged
             if now - since < FED_SECONDS:
                 return None
-            use = Use(False, (worked - before) / (now - since))
+            use = Use(False, (worked - before) / (now - since), use.lately)
         self._judged = now, worked
         return use
 
     def _begin(self, now: float, worked: float) -> None:
-        self._began, self._worked = now, worked
+        self._began, self._worked = self._late = now, worked
         self._looks = self._starved = 0

@@ -9,6 +9,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from stoker_protocol.messages import Slot, Task
 from stoker_protocol.orders import Read
 
@@ -22,6 +24,7 @@ BENCH_SECONDS = 10.0
 # Work to queue on a pod behind what it is running, to cover the round trip.
 _AHEAD_SECONDS = 0.02
 _SLOW_SECONDS = 0.25
+_MEAN_TASKS = 128
 
 
 class Assignment(NamedTuple):
@@ -43,6 +46,7 @@ class _Seat:
     executors: int
     direct: bool
     owes: set[int] = field(default_factory=set)  # tasks, whether or not anyone still waits for them
+    withheld: int = 0  # of its executors, while it is crowded
     quiet: bool = False
     draining: bool = False
     benched_until: float = 0.0
@@ -58,6 +62,16 @@ class _Entry:
     arriving_from: _Seat | None = None
 
 
+@dataclass
+class _Mean:
+    seconds: float = 0.0
+    count: int = 0
+
+    def add(self, seconds: float) -> None:
+        self.count = min(self.count + 1, _MEAN_TASKS)
+        self.seconds += (seconds - self.seconds) / self.count
+
+
 class Router:
     def __init__(self) -> None:
         self._seats: dict[Hashable, _Seat] = {}
@@ -71,6 +85,9 @@ class Router:
         self._abandoned: list[Abandoned] = []
         self._depth = 1  # tasks for each executor
         self._turnaround = 0.0
+        self._had = 0.0  # executors' seconds, in results that counted
+        self._making, self._collating = _Mean(), _Mean()
+        self._newest = -1  # of the tasks that have been sent
 
     def add(self, pod: Hashable, executors: int, *, direct: bool) -> None:
         self._seats[pod] = self._named[str(pod)] = _Seat(pod, executors, direct)
@@ -173,14 +190,22 @@ class Router:
         if entry := self._entries.get(task):
             self._abandon(entry, unsafe=False)  # the transfer has pinned them
 
-    def finished(self, task: int, now: float, *, held: bool = False) -> None:
+    def finished(self, task: int, now: float, *, held: bool = False, seconds: float = 0.0) -> None:
+        """`seconds` is what its executor took."""
         entry = self._entries.pop(task)
         seat = entry.arriving_from
         assert seat is not None
         if held and entry.task.spare:
             self._held[entry.task.number, entry.task.spare.offset] = seat, task
+        self._had += seconds
+        if seconds:
+            self._mean_for(entry.task).add(seconds)
         if len(entry.seats) == 1:
             self._turnaround += (now - entry.sent_at - self._turnaround) / 16
+            waited = now - entry.sent_at - seconds
+            # Where slow tasks wait for longer than they run, more of them would only wait longer.
+            crowded = self._depth == 1 and waited > self._making.seconds > 0
+            seat.withheld = max(0, min(seat.withheld + (1 if crowded else -1), seat.executors - 1))
         if entry.late and entry.seats[0] is not seat:
             entry.seats[0].benched_until = now + BENCH_SECONDS
 
@@ -245,8 +270,9 @@ class Router:
                 entry.seats, entry.arriving_from = [], None
             entry.seats.append(seat)
             entry.sent_at = now
+            stamped = self._stamped(task, seats)
             seat.owes.add(task.id)
-            out.append(Assignment(seat.pod, task, hold, tuple((key, held[key][1]) for key in held)))
+            out.append(Assignment(seat.pod, stamped, hold, tuple((key, held[key][1]) for key in held)))
         else:
             return False
         return True
@@ -264,13 +290,27 @@ class Router:
             return min(seats, key=lambda seat: (homes.count(seat) + 1) / seat.executors, default=None)
         if task.parts is None and (home := self._batch_seats.get(task.number)) in seats:
             return home
-        best = min(seats, key=lambda seat: len(seat.owes) / seat.executors, default=None)
-        if best is None or task.parts is not None:
-            return best
-        return best if len(best.owes) < self._depth * best.executors else None
+        if not seats:
+            return None
+        loads = [(len(seat.owes) + seat.withheld) / seat.executors for seat in seats]
+        least = min(loads)
+        urgent = task.parts is not None or entry.late
+        return seats[loads.index(least)] if urgent or least < self._depth else None
+
+    def _stamped(self, task: Task, seats: list[_Seat]) -> Task:
+        """A copy, a retry and a collate have nothing ahead of them, since their batch is overdue."""
+        older = 0
+        if task.id > self._newest and task.parts is None:
+            self._newest, older = task.id, sum([len(seat.owes) for seat in seats])
+        return replace(task, had=self._had, ahead=older * self._making.seconds)
+
+    def _mean_for(self, task: Task) -> _Mean:
+        return self._making if task.parts is None else self._collating
 
     def _held_for(self, task: Task) -> dict[int, tuple[_Seat, int]]:
-        offsets = [part.blob.offset for part in task.parts or () if isinstance(part.blob, Slot)]
+        if task.parts is None:
+            return {}
+        offsets = [part.blob.offset for part in task.parts if isinstance(part.blob, Slot)]
         return {at: self._held[task.number, at] for at in offsets if (task.number, at) in self._held}
 
     def _note_lateness(self, now: float, seats: list[_Seat]) -> None:
@@ -278,11 +318,11 @@ class Router:
         if entry is None or len(seats) < 2 or entry.late or entry.arriving_from or len(entry.seats) != 1:
             return
         task = entry.task
-        if task.seconds is None or entry.seats[0].direct or isinstance(task.order, Read):
+        expected = task.seconds if task.seconds is not None else self._mean_for(task).seconds or None
+        if expected is None or entry.seats[0].direct or isinstance(task.order, Read):
             return
-        if now - entry.sent_at > max(
-            LATE_SECONDS, LATE_FACTOR * task.seconds, _TURNAROUND_FACTOR * self._turnaround
-        ):
+        patience = max(LATE_SECONDS, LATE_FACTOR * expected, _TURNAROUND_FACTOR * self._turnaround)
+        if now - entry.sent_at > patience and not self._held_for(task):
             entry.late = True
             self._queue(entry)
 
