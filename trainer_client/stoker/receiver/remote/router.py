@@ -217,6 +217,9 @@ class Router:
             seat.owes.discard(task)
         if seat is None or entry is None or seat not in entry.seats:
             return False
+        if retry and self._held_for(entry.task):  # the pod lets go of samples once it has collated them
+            self._abandon(entry, unsafe=False, parts_lost=True)
+            return False
         if retry or len(entry.seats) > 1:
             self._leave(entry, seat)
             return False
