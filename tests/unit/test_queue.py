@@ -4,8 +4,10 @@ import itertools
 import random
 from collections import Counter, defaultdict
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from stoker_protocol.messages import Task
 from stoker_protocol.orders import Mark, Read, Span
@@ -160,7 +162,7 @@ def shares(queue, strides, turns):
 def test_a_trainer_that_gets_more_elsewhere_gets_less_here_until_that_ends():
     queue = queue_of(1, 1)
     counts = shares(queue, (3, 1), 600)
-    assert counts[1] > 3 * counts[0]
+    assert abs(counts[1] - 3 * counts[0]) <= 4  # as much in all
     shares(queue, (1, 1), 600)
     assert abs(shares(queue, (1, 1), 200)[0] - 100) < 5
 
@@ -197,3 +199,83 @@ def test_each_further_executor_over_the_budget_takes_twice_as_long():
     for feed in range(4):
         queue.submit(task(feed, 0))
     assert [step for step in range(20) if queue.assign(step * PATIENCE_SECONDS)] == [0, 1, 3, 7]
+
+
+def test_slow_samples_on_all_executors_are_not_taken_for_stuck_ones():
+    queue = queue_of(1, 1)
+    for feed in range(2):
+        queue.submit(task(feed, 0, seconds=2.0))
+    assert [second for second in range(30) if queue.assign(second)] == [0, 12]
+
+
+class Crowd:
+    """Eight trainers on one executor. Each gets 16 s elsewhere for each round of 1 s tasks here."""
+
+    def __init__(self):
+        self.queue, self.had = queue_of(*[1] * 9), Counter()
+        for feed in range(8):
+            self.submit(feed)
+        self.turns(40)
+
+    def submit(self, feed, *, ahead=16.0):
+        self.queue.submit(replace(task(feed, 0, seconds=1.0), had=self.had[feed], ahead=ahead))
+
+    def turns(self, count, *, seconds=1.0):
+        """Whose they were."""
+        feeds = []
+        for _ in range(count):
+            ((executor, each),) = self.queue.assign(0)
+            self.queue.finish(executor, seconds)
+            feeds.append(each.feed)
+            self.had[each.feed] += seconds + 16
+            if each.feed < 8:
+                self.submit(each.feed)
+        return feeds
+
+
+def test_one_slow_sample_costs_a_trainer_with_many_workers_at_most_a_turn():
+    crowd = Crowd()
+    (unlucky,) = crowd.turns(1, seconds=8.0)
+    assert unlucky in crowd.turns(16)
+
+
+def test_a_light_user_of_a_crowded_worker_goes_next():
+    crowd = Crowd()
+    crowd.submit(8, ahead=4.0)
+    assert 8 in crowd.turns(8)
+    for _ in range(5):
+        crowd.turns(19)
+        crowd.submit(8, ahead=4.0)
+        assert crowd.turns(1) == [8]
+
+
+def test_a_task_with_nothing_ahead_of_it_passes_those_that_are_needed_later():
+    waits = []
+    for ahead in (0.0, 40.0):
+        crowd = Crowd()
+        crowd.submit(8, ahead=ahead)
+        waits.append(crowd.turns(40).index(8))
+    assert waits[0] < 8 < 16 <= waits[1]
+
+
+@pytest.mark.parametrize("lead", [1e3, 1e9])
+def test_a_great_lead_elsewhere_holds_a_task_up_for_a_few_rounds_only(lead):
+    crowd = Crowd()
+    (leader,) = crowd.turns(1)
+    crowd.had[leader] += lead
+    crowd.queue.cancel(leader)
+    crowd.submit(leader)
+    assert crowd.turns(4 * 8).index(leader) > 8
+
+
+def test_shares_follow_the_time_that_trainers_say_they_have_had():
+    queue, had, counts = queue_of(1, 1), Counter(), Counter()
+    for feed in (0, 0, 1, 1):
+        queue.submit(replace(task(feed, 0, seconds=0.1), had=0.0, ahead=1.0))
+    for _ in range(300):
+        ((executor, each),) = queue.assign(0)
+        queue.finish(executor, 0.1)
+        counts[each.feed] += 1
+        had[each.feed] += (0.4, 0.8)[each.feed]
+        queue.submit(replace(task(each.feed, 0, seconds=0.1), had=had[each.feed], ahead=1.0))
+    assert abs(counts[0] - 200) <= 2

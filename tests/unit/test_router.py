@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -183,3 +184,56 @@ def test_the_oldest_task_is_the_first_of_the_oldest_batch_that_is_still_out():
         router.answered("a", task_id)
         router.finished(task_id, 0.0)
     assert router.oldest() is None
+
+
+def finish(router, pod, task_id, now, seconds):
+    assert router.answered(pod, task_id)
+    router.finished(task_id, now, seconds=seconds)
+
+
+@pytest.mark.parametrize("parts", [None, [Part(0, 1, Form.SAMPLES, b"")]], ids=["first batch", "collate"])
+def test_a_task_that_has_no_expected_cost_is_late_beside_others_of_its_kind(parts):
+    router = router_of(slow=1, fast=1)
+    for number in range(2):
+        router.submit(replace(task(number, seconds=None), parts=parts))
+    assert routed(router) == [("slow", 0), ("fast", 1)]
+    finish(router, "fast", 1, 1.0, seconds=1.0)
+    assert routed(router, 5.0) == []
+    assert routed(router, 7.0) == [("fast", 0)]
+
+
+def test_the_copy_of_a_late_task_does_not_wait_for_room():
+    router = router_of(a=1, b=1)
+    for number in range(3):
+        router.submit(task(number, seconds=1.0))
+    assert routed(router) == [("a", 0), ("b", 1)]
+    assert routed(router, 7.0) == [("b", 0)]
+
+
+def test_a_task_says_what_its_loader_has_had_and_what_is_ahead_of_it():
+    router = router_of(a=2, b=2)
+    router.submit(task(0))
+    routed(router)
+    finish(router, "a", 0, 0.5, seconds=0.5)
+    for number in (1, 2, 3):
+        router.submit(task(number))
+    assert [(each.task.had, each.task.ahead) for each in router.route(1)[0]] == [
+        (0.5, n / 2) for n in range(3)
+    ]
+    router.remove("b")
+    ((_, retry, *_),) = router.route(1)[0]
+    assert (retry.id, retry.ahead) == (2, 0)
+
+
+def test_a_pod_gets_fewer_slow_tasks_at_once_while_they_wait_there():
+    router, now = router_of(a=3), 0.0
+    for number in range(40):
+        router.submit(task(number, seconds=1.0))
+    counts = []
+    for turnaround in (1, 5, 5, 1, 1, 1):
+        sent = routed(router, now)
+        counts.append(len(sent))
+        now += turnaround
+        for pod, task_id in sent:
+            finish(router, pod, task_id, now, seconds=1.0)
+    assert counts == [3, 3, 1, 1, 2, 3]

@@ -21,9 +21,9 @@ PIPELINE_TASKS = 16
 # A lane that has been shut out for this long, while no executor came free, may run one over the budget, so
 # that another loader's stuck samples cannot stop it. Each further one takes twice as long.
 PATIENCE_SECONDS = 1.0
-# Nor is it sooner than this many of its own tasks would take: slow samples on all executors are not stuck ones.
+# It waits at least as long as this many of its own tasks take, since slow samples are not stuck ones.
 _PATIENCE_TASKS = 6
-# How far a lane's clock may be behind and ahead of the worker's, in units of the work that its loader has out.
+# How far a lane's clock may be behind and ahead of the worker's, in multiples of its `out`.
 _MOST_CREDIT = 3
 _MOST_LEAD = 1.25
 # No lead elsewhere keeps a lane waiting for longer than all lanes take for this many tasks each.
@@ -122,7 +122,7 @@ class Queue:
         new = lane.last_id < 0
         self._count_elsewhere(lane, task)
         lane.cost, lane.out = task.seconds or lane.cost, task.ahead or lane.out
-        if new or (not any([o.waiting for o in busy]) and sum([len(o.running) for o in busy]) < self._budget):
+        if new or (not any(o.waiting for o in busy) and sum([len(o.running) for o in busy]) < self._budget):
             lane.spent = self._clock  # what nobody else wanted is no debt
         # Time spent idle is no credit, beyond what a trainer can fall behind by chance.
         lane.spent = max(lane.spent, self._clock - _MOST_CREDIT * lane.out)
