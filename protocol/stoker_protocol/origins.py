@@ -14,7 +14,7 @@ _PACKAGE_FOLDERS = ("/site-packages/", "/dist-packages/")
 def is_installed(path: str | os.PathLike[str]) -> bool:
     """For a file or a folder of this machine."""
     folder = f"{os.fspath(path)}/"
-    return below_packages(folder) is not None or folder.startswith(_libraries())
+    return folder.startswith(_libraries()) or below_packages(folder) is not None
 
 
 def below_packages(path: str) -> str | None:

@@ -6,8 +6,9 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from stoker.cluster import Cluster
 from stoker.loader import Loader
 from stoker.logs import log
 from stoker.ranks import of_torch
@@ -17,7 +18,6 @@ from stoker_protocol import holdings
 from stoker_protocol.sources import AdaptedStreams, takes_whole_batches
 
 if TYPE_CHECKING:
-    from stoker.torch.dataloader import DataLoader
     from stoker.torch.epoch import Epoch
 
 _STOCK_PREFETCH_FACTOR = 2
@@ -30,11 +30,10 @@ def rank_and_world() -> tuple[int, int]:
 class Crew:
     """Its workers end when it is collected."""
 
-    def __init__(self, owner: "DataLoader", base_seed: int) -> None:
+    def __init__(self, owner: DataLoader, base_seed: int, cluster: Cluster | None, device: Any) -> None:
         self.base_seed = base_seed
         self.age = 0  # epochs before the one that it has begun last
         self.epoch: weakref.ref[Epoch] | None = None  # the last that it served
-        cluster = owner._connected()
         self.keys = Keys(on_demand=not owner.num_workers and not cluster)
         dataset, (rank, world) = datapipes.unwrapped(owner.dataset), rank_and_world()
         piped = datapipes.is_pipe(dataset)
@@ -51,7 +50,7 @@ class Crew:
             "seed": rank,
             "shard": (0, 1),
             "to": "torch",
-            "device": owner._device,
+            "device": device,
             "cluster": cluster,
             "workers": 0 if cluster else owner.num_workers,
             "start": "auto" if context is None or context.get_start_method() == "fork" else "spawn",
@@ -72,7 +71,7 @@ class Crew:
             _warn_of_shared_tensors(dataset)
 
     def _indexed(
-        self, owner: "DataLoader", dataset: Any, workers: sources.Workers, options: dict[str, Any]
+        self, owner: DataLoader, dataset: Any, workers: sources.Workers, options: dict[str, Any]
     ) -> sources.Indexed:
         if owner.batch_sampler is None:
             options |= {"batch_size": None, "sampler": self.keys}

@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe
 
-from stoker.torch import collation, generators
+from stoker.torch import collation, generators, samplers
+from stoker.torch.bookmark import Bookmark
 from stoker.torch.crew import Crew
+from stoker.torch.crews import Crews
 from stoker.torch.errors import as_torch_raises
 from stoker.torch.state import Place
 from stoker_protocol.errors import SampleError, SourceError, StateError
@@ -29,10 +31,12 @@ _LAP_STRIDE = 1 << 32  # between the epochs of persistent workers
 class Epoch:
     """It counts for its owner only from the first `next()`, since frameworks make iterators and drop them."""
 
-    def __init__(self, owner: "DataLoader") -> None:
+    def __init__(self, owner: "DataLoader", bookmark: Bookmark, crews: Crews) -> None:
         self._owner = owner
+        self._bookmark = bookmark
+        self._crews = crews
         self._streams = isinstance(owner.dataset, IterableDataset)
-        self._pins = owner.pin_memory and owner._device is None and torch.accelerator.is_available()
+        self._pins = owner.pin_memory and crews.device is None and torch.accelerator.is_available()
         self._displaced: weakref.ref[Epoch] | None = None
         self.open()
 
@@ -47,8 +51,8 @@ class Epoch:
 
     def __next__(self) -> Any:
         try:
-            if self._begun and self._owner._restored is None and not self._place.over:
-                self._owner._place, self._owner._advanced = self._place, weakref.ref(self)
+            if self._begun:
+                self._bookmark.follow(self)
             batch = self._next() if self._begun else self._first()
         except (SampleError, SourceError) as error:
             error.__traceback__ = None  # a loader that keeps the error would keep this frame, and so itself
@@ -58,51 +62,41 @@ class Epoch:
         return torch.utils.data._utils.pin_memory.pin_memory(batch) if self._pins else batch
 
     def __del__(self) -> None:
-        """After a peek, as by `next(iter(loader))` in a callback, the state is the running loop's again."""
-        earlier = self._displaced and self._displaced()
-        if (
-            earlier
-            and self._owner._place is self._place
-            and self._place.batches == 1
-            and not earlier._place.over
-        ):
-            self._owner._place = earlier._place
+        if earlier := self._displaced and self._displaced():
+            self._bookmark.give_back(self.place, earlier.place)
 
     def open(self) -> None:
-        owner, last = self._owner, self._owner._place
+        owner, mark = self._owner, self._bookmark
         self._begun = False
         self._batches: Iterator[Any] | None = None
-        self._replay = owner._restored is not None and last.base_seed is not None and not last.over
+        self._replay = mark.resumes_midway
         if self._replay:
-            self._place = copy.deepcopy(last)
+            self.place = copy.deepcopy(mark.place)
             self._restore_sampler_epoch()
-            self._draw_seeds(starts_workers=not last.age)
+            self._draw_seeds(starts_workers=not mark.place.age)
         else:
-            self._place = Place(owner._next_epoch(), owner._skip)
+            self.place = Place(mark.next_epoch(), mark.skip)
             self._choose_seeds()
-        place, crew = self._place, owner._iterator
+        place, crew = self.place, owner._iterator
         assert place.base_seed is not None
-        self._crew = crew if crew and crew.base_seed == place.base_seed else Crew(owner, place.base_seed)
-        self._crew.age, self._crew.epoch = place.age, weakref.ref(self)
-        owner._iterator = self._crew if owner.persistent_workers else None
-        owner._loaders.add(self._crew.loader)
-        reader, earlier = self._crew.loader._reader, owner._latest
-        if earlier and earlier is not reader:
-            reader.tally.go_on_from(earlier.tally)
-        owner._latest = reader
+        if crew is None or crew.base_seed != place.base_seed:
+            crew = self._crews.new(owner, place.base_seed)
+        self._crew, crew.age, crew.epoch = crew, place.age, weakref.ref(self)
+        owner._iterator = crew if owner.persistent_workers else None
+        self._crews.use(crew)
         if owner.num_workers:
             self._start()
 
     def _choose_seeds(self) -> None:
-        owner, place = self._owner, self._place
+        owner, place, mark = self._owner, self.place, self._bookmark
         # Persistent workers keep their base seed, also those that a state tells of.
         before: Crew | Place | None = owner._iterator
-        if owner._restored is not None:
-            generators.restore(owner._generators(), owner._restored)
-            before = owner._place if owner.persistent_workers and owner._place.over else None
+        if mark.restored is not None:
+            generators.restore(samplers.own_generators(owner), mark.restored)
+            before = mark.place if owner.persistent_workers and mark.place.over else None
         place.base_seed, place.shared_seed = self._draw_seeds(starts_workers=before is None)
-        if owner._seed_and_age:
-            place.base_seed, place.age = owner._seed_and_age()
+        if mark.seed_and_age:
+            place.base_seed, place.age = mark.seed_and_age()
         elif before is not None:
             place.base_seed, place.age = before.base_seed, before.age + 1
 
@@ -110,10 +104,10 @@ class Epoch:
         """The base seed, and the one that DataPipes share. With workers, torch also resets a new iterator."""
         owner = self._owner
         base_seed, shared_seeds = None, []
-        with generators.recording(owner._generators(), self._place.opening, replay=self._replay):
+        with generators.recording(samplers.own_generators(owner), self.place.opening, replay=self._replay):
             for starting in [True] * starts_workers + [False] * bool(owner.num_workers):
                 if isinstance(owner.dataset, IterDataPipe):
-                    shared_seeds.append(owner._agreed(self._draw()))
+                    shared_seeds.append(self._crews.agreed(self._draw()))
                 self._keys = iter(owner._index_sampler)
                 base_seed = self._draw() if starting else base_seed
         return base_seed, next(iter(shared_seeds), None)
@@ -122,11 +116,11 @@ class Epoch:
         return int(torch.empty((), dtype=torch.int64).random_(generator=self._owner.generator))
 
     def _restore_sampler_epoch(self) -> None:
-        if self._replay and self._place.sampler_epoch is not None:
-            self._owner._set_sampler_epoch(self._place.sampler_epoch)
+        if self._replay and self.place.sampler_epoch is not None:
+            samplers.set_epoch(self._owner, self.place.sampler_epoch)
 
     def _start(self) -> None:
-        owner, place, crew = self._owner, self._place, self._crew
+        owner, place, crew = self._owner, self.place, self._crew
         assert place.base_seed is not None
         lap = (place.base_seed + place.age * _LAP_STRIDE) % 2**63
         lap = lap if place.shared_seed is None else place.shared_seed
@@ -134,32 +128,30 @@ class Epoch:
             crew.loader._reader.jump(lap)
         else:
             self._restore_sampler_epoch()
-            place.sampler_epoch = owner._sampler_epoch()
-            with generators.recording(owner._generators(), place.first_keys, replay=self._replay):
+            place.sampler_epoch = samplers.epoch_of(owner)
+            with generators.recording(samplers.own_generators(owner), place.first_keys, replay=self._replay):
                 digest = crew.keys.open(self._keys, place.batches)
             if place.digest not in (0, digest):
-                crew.loader.close()
-                owner._iterator = None
+                self._dismiss_crew()
                 raise StateError(
                     "the sampler does not repeat the keys from before the state was saved, so samples would "
                     "be lost. Give it a generator of its own, as an attribute"
                 )
             crew.loader._reader.jump(lap, place.batches)
         self._batches = iter(crew.loader)
-        self._sampler_epoch = owner._sampler_epoch()
+        self._sampler_epoch = samplers.epoch_of(owner)
 
     def _first(self) -> Any:
-        owner, place = self._owner, self._place
+        owner, place = self._owner, self.place
         if self._batches is None:
             self._start()
-        elif not self._replay and owner._sampler_epoch() != self._sampler_epoch:
+        elif not self._replay and samplers.epoch_of(owner) != self._sampler_epoch:
             self._keys = iter(owner._index_sampler)  # Lightning calls set_epoch after iter()
             self._start()
         if self._streams and place.batches:
             self._read_up_to(place.batches, place.digest)
         self._begun = True
-        self._displaced, owner._advanced = owner._advanced, weakref.ref(self)
-        owner._place, owner._restored, owner._skip = place, None, 0
+        self._displaced = self._bookmark.begin(self)
         try:
             return self._next()
         except StopIteration:
@@ -169,20 +161,23 @@ class Epoch:
         return self._first()
 
     def _read_up_to(self, batches: int, digest: int) -> None:
-        self._place.batches = 0
+        self.place.batches = 0
         with contextlib.suppress(StopIteration):
             for _ in range(batches):
                 self._next()
-        if digest and (self._place.batches, self._place.digest) != (batches, digest):
-            self._crew.loader.close()
-            self._owner._iterator = None
+        if digest and (self.place.batches, self.place.digest) != (batches, digest):
+            self._dismiss_crew()
             raise StateError(
                 "the IterableDataset does not repeat the batches from before the state was saved, so samples "
                 "would be lost. Make it depend only on its epoch, its worker and seeded generators"
             )
 
+    def _dismiss_crew(self) -> None:
+        self._crew.loader.close()
+        self._owner._iterator = None
+
     def _next(self) -> Any:
-        place, reader, timeout = self._place, self._crew.loader._reader, self._owner.timeout
+        place, reader, timeout = self.place, self._crew.loader._reader, self._owner.timeout
         if place.over:
             raise StopIteration
         assert self._batches is not None

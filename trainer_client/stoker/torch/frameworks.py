@@ -34,7 +34,8 @@ def prepare(framework: Any, loader: DataLoader, **options: Any) -> Any:
         raise TypeError(f"framework must be an Accelerator or a Fabric, not {show(framework)}")
     loader._is_accelerate_prepared = False  # so that it does not warn
     try:
-        return _exchange(framework.prepare_data_loader(loader, **options), loader._cluster, loader._device)
+        prepared = framework.prepare_data_loader(loader, **options)
+        return _exchange(prepared, loader._crews.cluster, loader._crews.device)
     finally:
         del loader._is_accelerate_prepared
 
@@ -57,7 +58,7 @@ class TrainerMixin:
             epoch = wrapper.iteration
             return (seed, epoch) if wrapper.persistent_workers else (derive("epoch", seed, epoch) >> 1, 0)
 
-        prepared.base_dataloader._seed_and_age = seed_and_age
+        prepared.base_dataloader._bookmark.seed_and_age = seed_and_age
         return prepared
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +71,7 @@ class TrainerMixin:
         """Accelerate's own way would number a sampler's batches from 0, and so change their seeds."""
         if isinstance(dataloader.dataset, data.IterableDataset):
             return self._for_training(super().get_resumed_dataloader(dataloader, num_batches))  # type: ignore[misc]
-        dataloader.base_dataloader._skip = num_batches * _batches_a_step(dataloader)
+        dataloader.base_dataloader._bookmark.skip = num_batches * _batches_a_step(dataloader)
         return dataloader
 
     def _on_stoker(self, prepared: Any) -> Any:
@@ -80,7 +81,8 @@ class TrainerMixin:
 
 def _for_fabric(wrapper: Any) -> Any:
     loader, counter = wrapper._dataloader, _weak(wrapper)
-    loader._on_load = lambda epoch: setattr(counter, "_num_iter_calls", epoch)  # which it gives to set_epoch
+    # Fabric gives that count to set_epoch.
+    loader._bookmark.on_load = lambda epoch: setattr(counter, "_num_iter_calls", epoch)
     wrapper.state_dict, wrapper.load_state_dict = loader.state_dict, loader.load_state_dict
     wrapper.stats, wrapper.close = loader.stats, loader.close
     return wrapper
@@ -106,7 +108,8 @@ def _exchange(prepared: Any, cluster: Cluster | str | None, device: Any) -> Any:
     def on_load(epoch: int) -> None:
         wrapper.dl_state_dict, wrapper.iteration = wrapper.base_dataloader.state_dict(), epoch
 
-    prepared.adjust_state_dict_for_prefetch, loader._on_load = adjust_state_dict_for_prefetch, on_load
+    prepared.adjust_state_dict_for_prefetch = adjust_state_dict_for_prefetch
+    loader._bookmark.on_load = on_load
     prepared.dl_state_dict = loader.state_dict()
     prepared._is_accelerate_prepared = True
     return prepared

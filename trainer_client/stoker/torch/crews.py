@@ -1,0 +1,67 @@
+"""What a DataLoader keeps from one crew to the next: the way to its workers, and the running totals."""
+
+import os
+import weakref
+from typing import Any
+
+import torch
+
+from stoker import runtime
+from stoker.cluster import Cluster, target_of
+from stoker.loader import Loader
+from stoker.reader import Reader
+from stoker.torch.crew import Crew, rank_and_world
+
+
+class Crews:
+    def __init__(self, cluster: Cluster | str | None, device: Any) -> None:
+        self.cluster = cluster
+        self.device = device
+        self._held: Cluster | runtime.Hold | None = None  # so that no later epoch waits for a receiver
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._latest: Reader | None = None
+        self._group: Any = None
+
+    @property
+    def address(self) -> Cluster | str | None:
+        return os.environ.get("STOKER_ADDRESS") if self.cluster is None else self.cluster
+
+    def new(self, owner: torch.utils.data.DataLoader, base_seed: int) -> Crew:
+        return Crew(owner, base_seed, self._connected(local_workers=bool(owner.num_workers)), self.device)
+
+    def use(self, crew: Crew) -> None:
+        self._loaders.add(crew.loader)
+        reader, earlier = crew.loader._reader, self._latest
+        if earlier and earlier is not reader:
+            reader.tally.go_on_from(earlier.tally)
+        self._latest = reader
+
+    def stats(self) -> dict[str, Any]:
+        return self._latest.stats() if self._latest else {}
+
+    def agreed(self, seed: int) -> int:
+        """Rank 0's."""
+        if rank_and_world()[1] == 1:
+            return seed
+        self._group = self._group or torch.distributed.new_group(backend="gloo")
+        shared = torch.tensor(seed)
+        torch.distributed.broadcast(shared, src=0, group=self._group)
+        return int(shared)
+
+    def close(self) -> None:
+        while self._loaders:
+            self._loaders.pop().close()
+        if self._held is not None:
+            self._held.close()
+        self._held = None
+
+    def _connected(self, *, local_workers: bool) -> Cluster | None:
+        address = self.address
+        if isinstance(address, Cluster):
+            return address
+        if self._held is None:
+            if address:
+                self._held = Cluster(target_of("cluster" if self.cluster else "STOKER_ADDRESS", address))
+            elif local_workers:
+                self._held = runtime.Hold()
+        return self._held if isinstance(self._held, Cluster) else None
