@@ -65,3 +65,7 @@ def epoch_of(pipeline, read=rows):
         pipeline.reset()
         return batches
     raise AssertionError("the epoch does not end")
+
+
+def first_outputs(epoch):
+    return [batch[0] for batch in epoch]

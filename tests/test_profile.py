@@ -13,6 +13,7 @@ import numpy as np
 import profile_sources as planted
 import pytest
 from profile_sources import PLANTED, Calling
+from shared_receiver import receiver, receiver_is_let_go  # noqa: F401
 
 import stoker
 from stoker.profiling import figures, session

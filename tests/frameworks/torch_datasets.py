@@ -86,3 +86,16 @@ class ShuffledAlike(data.IterableDataset):
 class NoisyStream(Split):
     def __iter__(self):
         return (noisy(number) for number, _ in super().__iter__())
+
+
+def epochs(cls, make_dataset, count=2, between=lambda loader, epoch: None, **options):
+    """With the global generator's next draw, which shows that both have drawn as often."""
+    torch.manual_seed(3)
+    made = {name: value() if name in ("generator", "sampler") else value for name, value in options.items()}
+    loader = cls(make_dataset(), **made)
+    seen = []
+    for epoch in range(count):
+        between(loader, epoch)
+        batches = iter(loader)
+        seen += [torch.rand(1), list(batches)]
+    return seen, torch.rand(1)
