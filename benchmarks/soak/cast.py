@@ -29,6 +29,7 @@ WORKERS = {
     "ipc-2": WorkerRole("ipc", mortal=True),
 }
 POOL = ("tcp-1", "tcp-2", "tcp-3")
+SHARE = {"share": True}
 TRAINERS = {
     "embedded": TrainerRole("crops", loader={"workers": 2}),
     "embedded-streams": TrainerRole("streams", loader={"workers": 2, "start": "spawn"}, mortal=True),
@@ -40,6 +41,10 @@ TRAINERS = {
     "tcp-cached": TrainerRole("partly cached", POOL),
     "tcp-streams": TrainerRole("streams", POOL, reopens=True),
     "tcp-and-local": TrainerRole("padded", POOL, loader={"workers": 1}, mortal=True),
+    "sweep-1": TrainerRole("crops", POOL, loader=SHARE),
+    "sweep-2": TrainerRole("crops", POOL, loader=SHARE, mortal=True),
+    "ipc-sweep-1": TrainerRole("collated", ("ipc-1",), loader=SHARE),
+    "ipc-sweep-2": TrainerRole("collated", ("ipc-1",), loader=SHARE, reopens=True),
     "encrypted": TrainerRole("padded", POOL, connect={"encrypt": True}),
     "ucx": TrainerRole("crops", POOL, connect={"transport": "ucx"}),
 }

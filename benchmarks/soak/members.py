@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -16,6 +17,7 @@ from benchmarks.soak.cast import TRAINERS, WORKERS
 from benchmarks.soak.sources import EXECUTOR_NAME
 
 EXECUTORS = 3
+_HIT_RATES = ("cache_hit_rate", "share_hit_rate")
 
 
 class Failure(Exception):
@@ -143,9 +145,15 @@ class Trainer(Member):
 
     def checked(self) -> int:
         """Batches, as of its last checkpoint."""
-        if not self._checkpoint.exists():
-            return 0
-        return json.loads(self._checkpoint.read_text())["place"]["checked"]
+        return self._saved("place").get("checked", 0)
+
+    def hit_rate(self) -> float | None:
+        """Of its last loader, if that caches or shares."""
+        stats = self._saved("stats")
+        return next((stats[key] for key in _HIT_RATES if stats.get(key) is not None), None)
+
+    def _saved(self, part: str) -> dict[str, Any]:
+        return json.loads(self._checkpoint.read_text())[part] if self._checkpoint.exists() else {}
 
     def is_under_way(self) -> bool:
         """Whether this life has saved a checkpoint."""

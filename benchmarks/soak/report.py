@@ -3,6 +3,7 @@
 import textwrap
 
 from benchmarks.soak.gauges import RULE, UNITS, Trend
+from benchmarks.soak.members import Trainer
 from benchmarks.soak.run import Soak
 
 
@@ -13,11 +14,8 @@ def render(soak: Soak) -> str:
             f"{soak.seconds / 60:.1f} minutes on {soak.cores:.2f} cores. Faults: {faults or 'none'}.", 110
         ),
         "",
-        f"{'trainer':20}{'batches checked':>16}{'processes':>11}{'longest pause':>15}",
-        *(
-            f"{trainer.name:20}{trainer.checked():16,}{trainer.lives:11}{trainer.longest_pause:13.1f} s"
-            for trainer in soak.trainers
-        ),
+        f"{'trainer':20}{'batches checked':>16}{'processes':>11}{'longest pause':>15}{'hit rate':>10}",
+        *map(_row, soak.trainers),
         "",
     ]
     if trends := soak.gauges.trends():
@@ -29,6 +27,11 @@ def render(soak: Soak) -> str:
         level = ""
     passed = f"PASSED: no wrong byte, each sample once and in order, {level}nothing left behind."
     return "\n".join([*lines, "", *([f"FAILED: {failure}" for failure in soak.failures] or [passed])])
+
+
+def _row(trainer: Trainer) -> str:
+    row = f"{trainer.name:20}{trainer.checked():16,}{trainer.lives:11}{trainer.longest_pause:13.1f} s"
+    return row if (rate := trainer.hit_rate()) is None else f"{row}{rate:10.0%}"
 
 
 def _steepest(trends: list[Trend], gauge: int) -> str:

@@ -25,6 +25,8 @@ SAMPLE_SECONDS = 5.0
 GRACE_SECONDS = 5.0  # for the last processes to notice that their owner has gone
 # Left alone, UCX would listen on every interface.
 LOOPBACK_UCX = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+# A store that is still filling would look like a leak.
+SOON_FULL = {"STOKER_SHARE_MEMORY": str(4 << 20)}
 
 
 class Soak:
@@ -32,7 +34,7 @@ class Soak:
         self._names = trainers
         self._seed = seed
         self._folder = folder
-        self._env = LOOPBACK_UCX | {"STOKER_TOKEN": secrets.token_urlsafe(32)}
+        self._env = LOOPBACK_UCX | SOON_FULL | {"STOKER_TOKEN": secrets.token_urlsafe(32)}
         Tree()  # orphans stay among our descendants from here on
         self._sampled = 0.0
         self.workers: list[Worker] = []

@@ -21,9 +21,9 @@ from benchmarks.soak.audit import Audit, Place
 from benchmarks.soak.cast import TRAINERS
 from benchmarks.soak.reference import BATCH_SIZE, WORKLOADS
 
-STEP_SECONDS = 0.2  # on average
+STEP_SECONDS = 0.35  # on average
 SAVE_EVERY = 7  # batches. It shares no factor with an epoch's, so that states come from all over it
-REOPEN_EVERY = 15 * SAVE_EVERY
+REOPEN_EVERY = 10 * SAVE_EVERY
 RING_BYTES = 4 << 20
 
 
@@ -42,14 +42,15 @@ class Trainer:
         """From the checkpoint, for the life of one loader."""
         saved = json.loads(self._checkpoint.read_text()) if self._checkpoint.exists() else {}
         audit = Audit(self._workload, self._seed, Place(**saved.get("place", {})))
+        before = audit.place.checked
         with self._open() as loader:
             if saved:
                 loader.load_state_dict(saved["loader"])
             for batch in _without_end(loader):
                 audit.check(batch, loader.epoch)
                 checked = audit.place.checked
-                if self.stopping or checked % SAVE_EVERY == 0:
-                    self._save({"loader": loader.state_dict(), "place": dataclasses.asdict(audit.place)})
+                if self.stopping or checked % SAVE_EVERY == 0 or checked == before + 1:
+                    self._save(loader, audit.place)
                     if self.stopping or (self._role.reopens and checked % REOPEN_EVERY == 0):
                         return
                 time.sleep(self._pace.expovariate(1 / STEP_SECONDS))
@@ -73,7 +74,12 @@ class Trainer:
                 )
             )
 
-    def _save(self, checkpoint: dict[str, Any]) -> None:
+    def _save(self, loader: stoker.Loader, place: Place) -> None:
+        checkpoint = {
+            "loader": loader.state_dict(),
+            "place": dataclasses.asdict(place),
+            "stats": loader.stats(),
+        }
         draft = self._checkpoint.with_suffix(".draft")
         draft.write_text(json.dumps(checkpoint))
         draft.replace(self._checkpoint)
