@@ -1,5 +1,6 @@
 """The hardware and versions that the figures belong to."""
 
+import importlib.util
 import os
 import platform
 import re
@@ -29,5 +30,6 @@ def describe() -> dict[str, Any]:
         "memory_gb": round(psutil.virtual_memory().total / 1e9),
         "kernel": platform.release(),
         "load_before": round(os.getloadavg()[0], 2),
+        "compiled": importlib.util.find_spec("stoker_worker._rows") is not None,
         "versions": {"python": platform.python_version(), **packages},
     }

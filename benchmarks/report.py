@@ -108,6 +108,7 @@ def hardware(setting: dict[str, Any]) -> list[str]:
         "{cpu}, {cores} cores, {memory_gb} GB, Linux {kernel}, load {load_before} before".format(**setting),
         *([f"GPUs: {', '.join(setting['gpus'])}"] if setting["gpus"] else []),
         ", ".join(f"{name} {version}" for name, version in setting["versions"].items()),
+        f"Stoker's inner loops are {'compiled' if setting.get('compiled') else 'in Python'}",
     ]
 
 

@@ -12,7 +12,7 @@ def touch(batch: Sequence[Any]) -> int:
     size = 0
     for leaf in batch:
         data = np.asarray(leaf).reshape(-1).view(np.uint8)
-        data[:: mmap.PAGESIZE].max()
+        data[:: mmap.PAGESIZE].copy()
         size += len(data)
     return size
 

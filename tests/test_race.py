@@ -95,8 +95,9 @@ def test_a_wrong_batch_fails_the_trial(spoil, complaint, ordered):
         yield lambda: contextlib.nullcontext(batches)
 
     tree = SimpleNamespace(megabytes=float, cpu_clock=lambda: float)
-    with pytest.raises(AssertionError, match=complaint):
-        trial.run(SimpleNamespace(opener=opener, ORDERED=ordered), "", workload, 0.001, tree)
+    contestant = SimpleNamespace(opener=opener, ORDERED=ordered)
+    with pytest.raises(AssertionError, match=complaint), trial.run(contestant, "", workload, 0.001, tree):
+        pass
 
 
 def test_only_an_unordered_peer_may_change_the_order():

@@ -57,6 +57,13 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def interrupt(*_: object) -> None:
+    """Only once, so that the contestants' processes are all ended."""
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 def race(args: argparse.Namespace) -> schedule.Document:
     compile_stoker()
     document = schedule.describe(
@@ -66,7 +73,8 @@ def race(args: argparse.Namespace) -> schedule.Document:
         seconds=args.seconds,
         quick=args.quick,
     )
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, interrupt)
     with tempfile.TemporaryDirectory(prefix="race") as folder:
         try:
             schedule.Race(document, Path(folder), args.json).run()

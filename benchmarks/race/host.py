@@ -14,7 +14,7 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -72,16 +72,23 @@ class Host:
         self._process.communicate()
 
 
-def attempt(contestant: ModuleType, call: dict[str, Any], tree: Tree) -> dict[str, Any]:
+def attempt(contestant: ModuleType, call: dict[str, Any], tree: Tree, answer: Callable[[Any], None]) -> None:
     workload = WORKLOADS[call["workload"]]
     if call["quick"]:
         workload = dataclasses.replace(
             workload, steps=workload.steps and 5, loaders=workload.loaders and 2, batch_size=4
         )
     try:
-        return trial.run(contestant, call["variant"], workload, call["seconds"], tree)
+        with trial.run(contestant, call["variant"], workload, call["seconds"], tree) as values:
+            answer(values)
     except Exception as error:
-        return failure(error)
+        answer(failure(error))
+
+
+def attempt_here(contestant: ModuleType, call: dict[str, Any], tree: Tree) -> dict[str, Any]:
+    answers: list[dict[str, Any]] = []
+    attempt(contestant, call, tree, answers.append)
+    return answers[-1]
 
 
 def failure(error: Exception) -> dict[str, str]:
@@ -92,12 +99,12 @@ def failure(error: Exception) -> dict[str, str]:
 def attempt_in_fork(contestant: ModuleType, call: dict[str, Any], tree: Tree) -> dict[str, Any]:
     context = multiprocessing.get_context("fork")
     results, sender = context.Pipe(duplex=False)
-    process = context.Process(target=lambda: sender.send(attempt(contestant, call, tree)))
+    process = context.Process(target=attempt, args=(contestant, call, tree, sender.send))
     process.start()
     while not results.poll(0.5) and process.is_alive():
         pass
     answer = results.recv() if results.poll() else {"error": f"exited with status {process.exitcode}"}
-    process.join(3)
+    process.join(5)
     _, left = psutil.wait_procs(psutil.Process().children(recursive=True), timeout=1)
     pool.send(left, signal.SIGKILL)  # or they would take time and memory from the next trial
     psutil.wait_procs(left, timeout=5)
@@ -117,10 +124,12 @@ def serve(name: str) -> None:
     except Exception as error:
         problem = failure(error)
     for call in map(json.loads, sys.stdin):
-        answer = problem or (call and (attempt if start else attempt_in_fork)(contestant, call, tree))
+        answer = problem or (call and (attempt_here if start else attempt_in_fork)(contestant, call, tree))
         print(json.dumps(answer or {}), file=answers)
-    pool.send(psutil.Process().children(recursive=True), signal.SIGKILL)  # the runner has died
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    try:
+        serve(sys.argv[1])
+    finally:  # the runner has died
+        pool.send(psutil.Process().children(recursive=True), signal.SIGKILL)

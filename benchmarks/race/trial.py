@@ -8,7 +8,7 @@ step and on touching pages. Memory is read when the clock stops, with the loader
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -65,24 +65,33 @@ class Trainer:
         }
 
 
-def run(contestant: ModuleType, variant: str, workload: Workload, seconds: float, tree: Tree) -> Values:
+@contextlib.contextmanager
+def run(
+    contestant: ModuleType, variant: str, workload: Workload, seconds: float, tree: Tree
+) -> Iterator[Values]:
+    """Gives the figures before the loader is closed, which some peers can hang in."""
     if own := getattr(contestant, "trial", None):
-        return own(workload, seconds, tree)
+        yield own(workload, seconds, tree)
+        return
     source = workload.make_source()
     ordered = getattr(contestant, "ORDERED", True)
-    with contestant.opener(source, workload, variant) as open_loader:
+    with contestant.opener(source, workload, variant) as open_loader, contextlib.ExitStack() as stack:
+
+        def start() -> Iterator[Any]:
+            return stack.enter_context(open_loader())
+
         if workload.loaders:
-            return start_up(open_loader, source, workload, tree, ordered)
+            yield start_up(start, source, workload, tree, ordered)
+            return
         started = time.perf_counter()
-        with open_loader() as batches:
-            trainer = Trainer(batches, workload, tree)
-            trainer.take()
-            values = {FIRST_BATCH: time.perf_counter() - started}
-            trainer.use()
-            values |= train(trainer, workload, seconds) | {MEMORY: tree.megabytes()}
-            check.order(trainer.firsts, workload.batch_size, ordered)
-            check.contents(trainer.batch, source, workload, trainer.firsts[-1] if ordered else None)
-    return values
+        trainer = Trainer(start(), workload, tree)
+        trainer.take()
+        values = {FIRST_BATCH: time.perf_counter() - started}
+        trainer.use()
+        values |= train(trainer, workload, seconds) | {MEMORY: tree.megabytes()}
+        check.order(trainer.firsts, workload.batch_size, ordered)
+        check.contents(trainer.batch, source, workload, trainer.firsts[-1] if ordered else None)
+        yield values
 
 
 def train(trainer: Trainer, workload: Workload, seconds: float) -> Values:
@@ -100,16 +109,15 @@ def train(trainer: Trainer, workload: Workload, seconds: float) -> Values:
     return trainer.stop_clock()
 
 
-def start_up(open_loader: Any, source: Any, workload: Workload, tree: Tree, ordered: bool) -> Values:
+def start_up(start: Callable[[], Any], source: Any, workload: Workload, tree: Tree, ordered: bool) -> Values:
     """All the loaders are started before any is waited for."""
-    with contextlib.ExitStack() as stack:
-        cpu_before, started = time.process_time(), time.perf_counter()
-        loaders = [stack.enter_context(open_loader()) for _ in range(workload.loaders)]
-        batches = [next(loader) for loader in loaders]
-        for batch in batches:
-            touch(batch)
-        elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu_before
-        values = {FIRST_BATCH: elapsed, CPU: cpu / len(batches) * 1e3, MEMORY: tree.megabytes()}
-        for batch in batches:
-            check.contents(batch, source, workload, 0 if ordered else None)
+    cpu_before, started = time.process_time(), time.perf_counter()
+    loaders = [start() for _ in range(workload.loaders)]
+    batches = [next(loader) for loader in loaders]
+    for batch in batches:
+        touch(batch)
+    elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu_before
+    values = {FIRST_BATCH: elapsed, CPU: cpu / len(batches) * 1e3, MEMORY: tree.megabytes()}
+    for batch in batches:
+        check.contents(batch, source, workload, 0 if ordered else None)
     return values

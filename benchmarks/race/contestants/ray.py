@@ -57,6 +57,7 @@ def start() -> None:
             num_gpus=0,
             resources=dict.fromkeys(accelerators.get_all_accelerator_resource_names() - {"GPU"}, 0),
             object_store_memory=(4 + machine.usable_cores()) << 28,
+            _system_config={"idle_worker_killing_time_threshold_ms": 10_000},  # more workers than cores stay
             include_dashboard=False,
             log_to_driver=False,
             _node_ip_address=LOOPBACK,
@@ -67,7 +68,9 @@ def start() -> None:
 def on_each_worker(workload: Workload, function: Any, *arguments: Any) -> Iterator[Any]:
     import ray
 
-    tasks = ray.data.range(workload.workers, override_num_blocks=workload.workers)
+    tasks = ray.data.from_items(
+        [{"id": id} for id in range(workload.workers)], override_num_blocks=workload.workers
+    )
     cores = min(1, machine.usable_cores() / workload.workers)
     blocks = tasks.map_batches(function, fn_args=arguments, batch_size=None, num_cpus=cores)
     return iter(blocks.iter_batches(batch_size=None, prefetch_batches=2))
@@ -114,7 +117,8 @@ def opener(source: Any, workload: Workload, variant: str) -> Iterator[Any]:
             blocks = on_each_worker(workload, produce, put(), workload.workers, rows, count, folder)
             first = starter.submit(next, blocks)  # a dataset begins only when it is first asked
             yield unpack(itertools.chain((each.result() for each in [first]), blocks))
-        blocks.close()
+        for _ in blocks:  # the tasks now end by themselves; cancelling them would cost Ray its processes
+            pass
 
     block_bytes = rows * sum(np.asarray(leaf).nbytes for leaf in batches[0])
     with tempfile.TemporaryDirectory(dir=os.getcwd()) as folder:

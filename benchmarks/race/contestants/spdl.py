@@ -7,6 +7,7 @@ time, since the pool takes a copy. Under skew the threads take single samples, w
 import contextlib
 import functools
 import itertools
+import mmap
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -33,11 +34,13 @@ def opener(source: Any, workload: Workload, variant: str) -> Iterator[Any]:
         yield functools.partial(subprocesses, source, workload, segment)
 
 
-def share(source: Any, workload: Workload, worker: int) -> Iterator[Any]:
+def share(source: Any, workload: Workload, worker: int, over: mmap.mmap) -> Iterator[Any]:
     yield "begun"
     slots = Slots(1)
     batches = Batches(source, workload, slots.empty)
     for number in range(worker, len(batches), workload.workers):
+        if over[0]:
+            return
         slots.turn()
         yield batches[number]
 
@@ -46,10 +49,10 @@ def share(source: Any, workload: Workload, worker: int) -> Iterator[Any]:
 def subprocesses(source: Any, workload: Workload, segment: int) -> Iterator[Any]:
     from spdl.pipeline import SharedMemorySegmentPool, iterate_in_subprocess
 
-    depth = 1 if workload.name == "ready" else 3
+    depth, over = 1 if workload.name == "ready" else 3, mmap.mmap(-1, 1)
     iterables = [
         iterate_in_subprocess(
-            functools.partial(share, source, workload, worker),
+            functools.partial(share, source, workload, worker, over),
             buffer_size=depth,
             mp_context="fork",
             arena=SharedMemorySegmentPool(segment, depth + 2),
@@ -61,9 +64,10 @@ def subprocesses(source: Any, workload: Workload, segment: int) -> Iterator[Any]
         next(iterator)  # a subprocess begins only when it is first asked
     try:
         yield map(next, itertools.cycle(iterators))
-    finally:
-        for iterable in iterables:
-            iterable._interface.terminate(force=True)  # or it waits 3 s for each that has a full pipe
+    finally:  # a subprocess that is stopped before its end takes seconds over it
+        over[0] = 1
+        for _ in itertools.chain(*iterators):
+            pass
 
 
 @contextlib.contextmanager
