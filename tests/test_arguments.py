@@ -37,6 +37,7 @@ WRONG = {
     "sample_timeout": [0, -1, "5", math.nan],
     "on_error": ["ignore", None],
     "max_errors": [-1, 1.5, "3"],
+    "share": ["yes"],
     "num_workers": [2],
 }
 STREAMS = stoker.Streams(numbered_stream, 2)
