@@ -69,6 +69,7 @@ instance = Healthy()
 callback = stoker.Callback(ends_by_itself)
 batch_callback = stoker.Callback(lambda info: [row(info)] * 8, batch=True, length=5)
 mapped = stoker.Map(names(), row)
+cached = stoker.Cached(stoker.Map(names(), str.upper), then=row)
 streams = stoker.Streams(lambda index, count: map(row, range(10)), 4)
 factory = stoker.Factory(Healthy, (40,))
 

@@ -46,6 +46,7 @@ def only_finding(report):
         ("callback", "callback"),
         ("batch_callback", "callback"),
         ("mapped", "map"),
+        ("cached", "map"),
         ("Iterable", "iterable"),
         ("generator", "iterable"),
         ("streams", "streams"),

@@ -187,14 +187,16 @@ def test_sigterm_leaves_the_report_so_far_and_no_job(command, worker, closing, j
     )
 
 
-def test_a_slow_link_is_measured_and_named_and_no_job_stays(worker, closing):
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_slow_link_is_measured_and_named_and_no_job_stays(worker, closing, cached):
     def throttled(chunk):
         time.sleep(len(chunk) / 20e6)
         return chunk
 
     keys = planted.names()
     cluster = closing(stoker.connect(closing(Proxy(worker, throttled)).address, token=TOKEN))
-    report = stoker.profile(stoker.Map(keys, planted.large), 2, samples=4, cluster=cluster, step_time=0.001)
+    source = stoker.Cached(stoker.Map(keys, planted.large)) if cached else stoker.Map(keys, planted.large)
+    report = stoker.profile(source, 2, samples=4, cluster=cluster, step_time=0.001)
     assert (report.error, report.samples.count, len(list(keys))) == (None, 4, 40), report
     assert (report.findings[0].cause, report.advice.limit) == ("slow_link", "network")
     assert report.run.bandwidth < 40e6 and report.advice.bandwidth_needed == pytest.approx(2e9)

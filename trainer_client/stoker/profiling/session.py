@@ -22,7 +22,7 @@ from stoker.profiling.spans import FRESH, HERE, Log
 from stoker_protocol import origins, sources
 from stoker_protocol.errors import ClusterError, SourceError, StokerError
 from stoker_protocol.packing import pack, unpack
-from stoker_protocol.sources import Factory, Job, Map
+from stoker_protocol.sources import Cached, Factory, Job, Map
 from stoker_worker.profiling import logbook, survey
 from stoker_worker.profiling.events import Described, Drawn, Pickling
 from stoker_worker.profiling.probe import Plan, Probe, import_all
@@ -96,6 +96,8 @@ class Session:
 
     def _surveyed(self, source: Any) -> Any:
         """Pickles a source that this process holds. A Map to be shipped comes back with listed keys."""
+        if isinstance(source, Cached):
+            return Cached(self._surveyed(source.source), source.then, memory=source.memory)
         if isinstance(source, str) or survey.is_builder(source):
             return source
         plan, forks = self._plan(self._books), snapshot.fork_is_safe()

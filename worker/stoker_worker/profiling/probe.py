@@ -81,7 +81,8 @@ class Probe(Adapter):
                     "it is a loader, and not a source. Name its dataset, with --batch-size and --collate, or "
                     "pass the loader itself to stoker.profile in Python"
                 )
-            given = source
+            job = job.with_source(source)
+            given = source = job.source
             if isinstance(source, Factory) and isinstance(source.target, str):
                 _find(recorder, source.target)
             if isinstance(source, Map):
