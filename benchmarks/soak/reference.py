@@ -12,7 +12,7 @@ import stoker
 from benchmarks.soak import sources
 from benchmarks.soak.sources import LENGTH, STREAMS, Maker, Sample
 from stoker_protocol.permutation import shuffled
-from stoker_protocol.randomness import derive
+from stoker_protocol.seeds import derive
 
 BATCH_SIZE = 8  # up to 16, each sample is a segment of its own
 

@@ -14,7 +14,7 @@ from stoker.cluster import Cluster
 from stoker.torch import state
 from stoker.torch.dataloader import DataLoader
 from stoker_protocol.arguments import show
-from stoker_protocol.randomness import derive
+from stoker_protocol.seeds import derive
 
 _BATCHING = ("batch_size", "sampler", "drop_last")
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from stoker_protocol import tagged_json
-from stoker_protocol.randomness import derive
+from stoker_protocol.seeds import derive
 
 
 class Generator(NamedTuple):

@@ -17,7 +17,7 @@ from stoker.torch import collation, datapipes, generators
 from stoker.torch.generators import GLOBALS
 from stoker_protocol import adapting
 from stoker_protocol.adapting import Adapter, Verbatim
-from stoker_protocol.randomness import derive
+from stoker_protocol.seeds import derive
 
 
 @dataclass(frozen=True)
