@@ -13,6 +13,10 @@ _PICKLE_BYTES = 4096
 _CHEAP_BYTES = 128 << 20
 _CHEAP_BATCHES = 64
 MAX_WINDOW = 1024
+# The window grows when one batch has held up all others for this long, and for what its slot's first use may
+# take: new pages are slow, so each widening would otherwise cause the next.
+_HELD_UP_SECONDS = 0.05
+_NEW_PAGES_A_SECOND = 200e6  # bytes
 # The mean cost is of so many tasks. It starts again when the last few differ from it by this factor.
 _MEAN_TASKS = 16
 _CHANGE = 5
@@ -30,6 +34,7 @@ class Forecast:
         self.worked = 0.0  # executors' seconds, in all
         self.layout: Layout | None = None
         self.window = settings.first_window
+        self.patience = _HELD_UP_SECONDS
 
     def learn(self, task: Task, done: Done) -> None:
         self.worked += done.seconds
@@ -91,6 +96,7 @@ class Forecast:
 
     def fit_window(self, tasks: int, size: int) -> None:
         """For batches of so many tasks and bytes."""
+        self.patience = _HELD_UP_SECONDS + size / _NEW_PAGES_A_SECOND
         if self._prefetch is None and self.row_seconds is not None:
             busy = -(-3 * self.workers // (2 * tasks)) + 2
             cheap = min(max(_CHEAP_BATCHES, 8 * self.workers), _CHEAP_BYTES // max(size, 1))

@@ -30,9 +30,6 @@ if TYPE_CHECKING:  # imported when they are needed, to keep them out of an embed
     from stoker.receiver.remote.fleet import Fleet
     from stoker.receiver.remote.members import Members
 
-# How long one batch must hold up all others before the window grows.
-_HELD_UP_SECONDS = 0.05
-
 
 class _Receiver:
     def __init__(self, memory_budget: int) -> None:
@@ -128,7 +125,7 @@ class _Connection:
         scheduler = self._intake.scheduler
         if scheduler and not self._watching and (number := scheduler.held_up_by()) is not None:
             self._watching = True
-            self._loop.later(_HELD_UP_SECONDS, lambda: self._widen_if_held_up_by(number))
+            self._loop.later(scheduler.forecast.patience, lambda: self._widen_if_held_up_by(number))
 
     def _widen_if_held_up_by(self, number: int) -> None:
         self._watching = False
