@@ -35,6 +35,7 @@ def measure(runner: Runner) -> list[Figure]:
     return [
         Figure("executors busy", full["busy"], target=Target("value", ">=", 0.9)),
         Figure("executor time, most over least", full["most over least"], target=Target("value", "<=", 1.1)),
+        Figure("the same under an ideal scheduler", full["most over least, ideal"]),
         Figure("executor time, 95th over 5th percentile", full["95th over 5th"]),
         Figure(
             f"most over least, {pools[0] // 2} workers, samples ten times quicker", quicker["most over least"]

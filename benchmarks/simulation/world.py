@@ -5,6 +5,7 @@ import random
 import statistics
 from collections import defaultdict
 
+from benchmarks.simulation import ideal
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.scenario import Costs, Scenario
 from benchmarks.simulation.trainer import Trainer
@@ -75,6 +76,7 @@ class World:
             "busy": sum(each.worked for each in self.trainers) / self._offered,
             "wasted": sum(each.wasted for each in self.trainers) / self._offered,
             "most over least": _ratio(hungry),
+            "most over least, ideal": _ratio(ideal.shares(self._scenario) if by_job else [1.0]),
             "95th over 5th": _ratio(hungry[len(hungry) // 20 : len(hungry) - len(hungry) // 20]),
             "most over least, samples": max(map(_ratio, by_job.values()), default=1.0),
             "lost": self.lost,
