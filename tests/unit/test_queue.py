@@ -251,7 +251,7 @@ def test_a_light_user_of_a_crowded_worker_goes_next():
 
 def test_a_task_with_nothing_ahead_of_it_passes_those_that_are_needed_later():
     waits = []
-    for ahead in (0.0, 40.0):
+    for ahead in (0.0, 64.0):
         crowd = Crowd()
         crowd.submit(8, ahead=ahead)
         waits.append(crowd.turns(40).index(8))

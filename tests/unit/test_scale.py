@@ -8,6 +8,7 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
+from benchmarks.simulation import ideal
 from benchmarks.simulation.scenario import Costs, Job, Rank, Scenario, mixed
 from benchmarks.simulation.weighing import weigh
 from benchmarks.simulation.world import World
@@ -89,3 +90,9 @@ def test_weighing_follows_containers_and_records_and_counts_each_object_once():
     blob = bytes(100_000)
     assert 100_000 < weigh({"done": [Done(0, blob=blob)]}, [blob]) < 102_000
     assert weigh([blob], without=[blob]) < 100
+
+
+def test_the_ideal_scheduler_shares_out_what_the_fed_trainers_leave():
+    ranks = [Rank(JOB), Rank(replace(JOB, sample_seconds=2)), Rank(JOB, step_seconds=2)]
+    shares = ideal.shares(Scenario(10, 1, ranks, warm_up=30, seconds=300))
+    assert shares == pytest.approx([4 * 300] * 2, rel=0.02)

@@ -23,9 +23,11 @@ PIPELINE_TASKS = 16
 PATIENCE_SECONDS = 1.0
 # It waits at least as long as this many of its own tasks take, since slow samples are not stuck ones.
 _PATIENCE_TASKS = 6
+# The share of the work ahead of a task that counts. In simulation, all of it made shares swing for longer.
+_AHEAD_SHARE = 0.7
 # How far a lane's clock may be behind and ahead of the worker's, in multiples of its `out`.
 _MOST_CREDIT = 3
-_MOST_LEAD = 1.25
+_MOST_LEAD = 2
 # No lead elsewhere keeps a lane waiting for longer than all lanes take for this many tasks each.
 MOST_ROUNDS = 16
 
@@ -52,7 +54,7 @@ class _Lane:
     elsewhere: float = 0.0  # the part of `spent` that was on other workers
     last_id: int = -1
     had: float = 0.0  # by its loader in all, as far as is known here
-    out: float = 0.0  # the work that its loader has on all workers
+    out: float = 0.0  # the work ahead of its newest task, as far as that counts
     cost: float = 0.0  # of one task
     turn_at: float = 0.0  # when it last had a turn or began to wait, in `Queue._served`
     shut_out_since: float | None = None
@@ -60,9 +62,9 @@ class _Lane:
 
     @property
     def due(self) -> float:
-        """What its clock will show when the tasks that are older than its first have ended."""
+        """Its clock, with the work that is still ahead of its first task on other workers."""
         task = self.waiting[0][2]
-        left = (task.had or 0.0) + task.ahead - self.had
+        left = (task.had or 0.0) + task.ahead * _AHEAD_SHARE - self.had
         return self.spent + left if left > 0 else self.spent
 
     def forgive(self, lead: float) -> None:
@@ -121,7 +123,7 @@ class Queue:
         busy = [other for other in self._lanes.values() if other.waiting or other.running]
         new = lane.last_id < 0
         self._count_elsewhere(lane, task)
-        lane.cost, lane.out = task.seconds or lane.cost, task.ahead or lane.out
+        lane.cost, lane.out = task.seconds or lane.cost, task.ahead * _AHEAD_SHARE or lane.out
         if new or (not any(o.waiting for o in busy) and sum([len(o.running) for o in busy]) < self._budget):
             lane.spent = self._clock  # what nobody else wanted is no debt
         # Time spent idle is no credit, beyond what a trainer can fall behind by chance.
