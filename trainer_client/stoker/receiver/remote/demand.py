@@ -32,7 +32,9 @@ class Demand:
     """`worked` is the executors' seconds that the trainer has had in all."""
 
     def __init__(self, now: float) -> None:
-        self._begin(now, 0.0)
+        self._began, self._worked = now, 0.0
+        self._looks = self._starved = 0
+        self._late = now, 0.0  # as the period's last quarter began
         self._judged = now, 0.0
 
     def look(self, now: float, worked: float, *, starved: bool, task_seconds: float) -> Use | None:
@@ -60,5 +62,6 @@ class Demand:
         return use
 
     def _begin(self, now: float, worked: float) -> None:
-        self._began, self._worked = self._late = now, worked
+        self._began, self._worked = now, worked
+        self._late = now, worked
         self._looks = self._starved = 0
