@@ -122,6 +122,10 @@ def notes(document: Document) -> list[str]:
             if "error" in each
         ),
     ]
+    if any((row.share_of_ceiling or 0) > 1 and row.limit == "loader" for row in results.rows(document)):
+        lines.append(
+            "The ceiling copies with NumPy, so compiled loops can pass it where copying is the limit."
+        )
     if "warm" in document["workloads"]:
         lines.append("The peers have no warm start, so that row repeats their cold one.")
     if setting["quick"]:

@@ -82,12 +82,18 @@ def meet(task: dict[str, Any], folder: str, workers: int) -> dict[str, Any]:
     return task
 
 
+@functools.lru_cache(1)
+def fetch(held: Any) -> Batches:
+    """Once in each of Ray's processes."""
+    import ray
+
+    return ray.get(held)
+
+
 def produce(
     task: dict[str, Any], held: Any, workers: int, rows: int, blocks: int | None, open_while: str
 ) -> Any:
-    import ray
-
-    batches = ray.get(held)
+    batches = fetch(held)
     for block in itertools.islice(itertools.count(int(task["id"][0]), workers), blocks):
         if not os.path.exists(open_while):
             return
@@ -111,8 +117,8 @@ def opener(source: Any, workload: Workload, variant: str) -> Iterator[Any]:
 
     @contextlib.contextmanager
     def load() -> Iterator[Any]:
-        # At start-up the tasks end after two blocks, so that the loaders can share Ray's worker processes.
-        count = 2 if workload.loaders else None
+        # At start-up the tasks end after one block, so that the loaders can share Ray's worker processes.
+        count = 1 if workload.loaders else None
         with tempfile.TemporaryDirectory(dir=os.getcwd()) as folder, ThreadPoolExecutor(1) as starter:
             blocks = on_each_worker(workload, produce, put(), workload.workers, rows, count, folder)
             first = starter.submit(next, blocks)  # a dataset begins only when it is first asked
