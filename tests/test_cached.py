@@ -47,7 +47,7 @@ def one_epoch_at_a_time(load, source, length, **options):
     return load(source, 4, sampler=range(length), **options)
 
 
-@pytest.mark.everywhere
+@pytest.mark.parametrize(("transport", "workers"), [("embedded", 0), ("embedded", 2), ("ipc", 2)])
 def test_the_first_half_runs_once_and_then_each_time(load, journal, workers):
     def then(sample):
         journal.note("then")
@@ -55,15 +55,11 @@ def test_the_first_half_runs_once_and_then_each_time(load, journal, workers):
 
     source = stoker.Cached(Noting(24, journal, row), then)
     loader = one_epoch_at_a_time(load, source, 24, workers=workers)
-    list(loader)  # on a cluster, a worker may join during it
-    made, (hits, misses) = journal.count("sample"), hits_and_misses(loader)
-    assert (made, hits, misses) == (24, 0, 24)
-    for _ in range(3):
+    assert loader.stats()["cache_hit_rate"] is None
+    for _ in range(4):
         assert [batch[:, 0].tolist() for batch in loader] == np.arange(1, 25).reshape(6, 4).tolist()
-    hits, misses = hits_and_misses(loader)
-    assert journal.count("then") == hits + misses == 96
-    assert journal.count("sample") == misses <= (48 if loader.stats()["transport"] == "zmq" else 24)
-    assert loader.stats()["cache_hit_rate"] == hits / 96
+    assert (journal.count("sample"), journal.count("then")) == (24, 96)
+    assert hits_and_misses(loader) == (72, 24) and loader.stats()["cache_hit_rate"] == 0.75
 
 
 @pytest.mark.everywhere
@@ -248,6 +244,15 @@ def test_getitems_is_passed_by(load):
 def test_more_memory_than_there_is_gets_a_warning(load, caplog):
     assert flat(load(stoker.Cached(Indexed(2), memory=1 << 60), 2)) == [0, 1]
     assert "its cache is limited to" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["indexed", "map", "factory", "loader"])
+def test_a_profile_times_both_halves(load, journal, kind):
+    inner = {"map": stoker.Map(range(16), row), "factory": stoker.Factory(Indexed, (16, row))}
+    source = stoker.Cached(inner.get(kind, Indexed(16, row)), lambda _: journal.note("then") or np.zeros(3))
+    report = stoker.profile(load(source, 4, workers=0) if kind == "loader" else source, 4, workers=1)
+    assert report.error is None, report
+    assert journal.count("then") >= 16
 
 
 def test_a_state_resumes_on_an_empty_cache(load):

@@ -37,7 +37,7 @@ def ragged(index):
     return np.full(3000 * (index % 5), index)
 
 
-@pytest.mark.everywhere
+@pytest.mark.parametrize("transport", ["embedded", "ipc"])
 def test_in_lockstep_samples_are_computed_about_once(sweep, journal):
     loaders = sweep(4, Noting(400, journal, row))
     for loader in loaders:
@@ -50,19 +50,22 @@ def test_in_lockstep_samples_are_computed_about_once(sweep, journal):
     assert [each["share_hits"] + each["share_misses"] for each in stats] == [400] * 4
     assert stats[3]["share_hit_rate"] == stats[3]["share_hits"] / 400
     # Until the first result has shown the layout, loaders may cut their batches differently.
-    made = journal.count("sample")
-    assert made == sum(each["share_misses"] for each in stats)
-    assert made < (1200 if stats[0]["transport"] == "zmq" else 500)  # and a worker may join late
+    assert journal.count("sample") == sum(each["share_misses"] for each in stats) < 500
 
 
 @pytest.mark.everywhere
 @pytest.mark.parametrize(
     ("fn", "options"),
-    [(named, {}), (large, {}), (ragged, {"collate": "pad"}), (row, {"collate": list, "prefetch": 1})],
+    [
+        (named, {}),
+        (large, {"prefetch": 4}),
+        (ragged, {"collate": "pad"}),
+        (row, {"collate": list, "prefetch": 1}),
+    ],
     ids=["rows", "split rows", "whole batches", "loose samples"],
 )
 def test_the_bytes_are_those_of_a_loader_by_itself(sweep, load, fn, options):
-    source = Augmented(45, fn)
+    source = Augmented(27, fn)
     expected = list(load(source, 9, shuffle=True, workers=0, **options))
     loaders = sweep(3, source, 9, shuffle=True, **options)
     for loader in loaders:

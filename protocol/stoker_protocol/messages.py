@@ -1,6 +1,7 @@
 """The messages between a receiver, a worker's server, its templates and their executors."""
 
 import enum
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Annotated
@@ -186,6 +187,11 @@ class Done(Record):
     forgiven: list[Fault] = []  # noqa: RUF012 (msgspec copies it)
     reuse: Reuse | None = None
 
+    @property
+    def spent(self) -> float:
+        """The executor's time that its loader pays for: none for a copy of another's result."""
+        return 0.0 if self.reuse and self.reuse.shared else self.seconds
+
 
 class Lost(Record):
     """Server to receiver: the task's executor died, and has been reaped."""
@@ -251,7 +257,7 @@ class Shipment(Record):
     launch: Launch | None = None  # a cluster's workers have their own
 
 
-class Manifest(Record):
+class Manifest(Record, dict=True, gc=True):
     """What tells one job from another on a cluster: a digest for each part and each shipped file."""
 
     name: str
@@ -262,6 +268,10 @@ class Manifest(Record):
     variables: dict[str, str]
 
     def digest(self) -> str:
+        return self._digest
+
+    @functools.cached_property
+    def _digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(
             repr((sorted(self.parts.items()), sorted(self.code.items()))).encode()
         )

@@ -10,17 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from stoker.bottleneck import NEGLIGIBLE_WAIT
+from stoker.causes import CAUSES
 from stoker.receiver.messages import Answer, PodStatus
 from stoker_protocol.labels import label
 from stoker_protocol.messages import Reuse
 from stoker_protocol.wire import JobStatus, LoaderStatus
 
-_ADVICE = {
-    "workers": "add executors, or find what makes samples slow with `stoker profile`",
-    "network": "send fewer bytes (uint8, smaller crops), or use a faster link",
-    "device": "copies to the GPU are slow: send fewer bytes, and convert on the device",
-    "setup": "no worker has the job ready: keep it warm with `key` or --preload",
-}
 _PROBLEMS_SHOWN = 5
 _LONG_LINE = 500
 _NAMES = ("TRAINER", "LOADER", "JOB", "WORKER", "NAME")  # the columns that give way on a narrow terminal
@@ -73,7 +68,7 @@ def view(address: str, answer: Answer, height: float = math.inf) -> Group:
         f"{sum(pod.welcome.executors for pod in pods)} executor(s) busy, {len(loaders)} loader(s)"
     )
     limits = {loader.limit for loader in loaders}
-    notes = [_line(f"{limit}: {_ADVICE[limit]}", "yellow") for limit in _ADVICE if limit in limits]
+    notes = [_line(f"{limit}: {CAUSES[limit].cure}", "yellow") for limit in CAUSES if limit in limits]
     problems = answer.problems if height == math.inf else answer.problems[:_PROBLEMS_SHOWN]
     notes += [_line(f"PROBLEM: {problem}", "red") for problem in problems]
     if hidden := len(answer.problems) - len(problems):
@@ -99,7 +94,7 @@ def _loaders_of(pods: list[PodStatus]) -> list[_Loader]:
 
 def _trainers(loaders: list[_Loader]) -> _Section:
     def row(loader: _Loader) -> list[Cell]:
-        first, style = loader.seen[0], "yellow" if loader.limit in _ADVICE else "green"
+        first, style = loader.seen[0], "yellow" if loader.limit in CAUSES else "green"
         return [
             first.trainer,
             first.loader.name,

@@ -8,19 +8,13 @@ from dataclasses import dataclass, field
 from msgspec.structs import astuple
 
 from stoker.bottleneck import READING_SECONDS, Bottleneck, Reading, Verdict
+from stoker.causes import CAUSES
 from stoker.leases import Leases
 from stoker.logs import log
 from stoker.receiver.messages import Gauge, waited_seconds
 from stoker_protocol.messages import Reuse
 
 _STARVED_SECONDS = 1.0
-_CURES = {
-    "workers": "the workers. Add some if all are busy; `stoker profile` says where samples' time goes",
-    "network": "the network. Send fewer bytes, such as uint8 that you normalise on the GPU",
-    "device": "copies to the device. Send fewer bytes, such as uint8 that you normalise on the GPU",
-    "keys": "its sampler or its Map's keys, which run in the trainer. Move that work into the source",
-    "unpacking": "Python objects to be unpickled, which happens in the trainer. Return arrays instead",
-}
 
 
 @dataclass
@@ -98,7 +92,8 @@ class Tally:
         elif idle_workers > 0 and not self._advised:
             self._advise_on_one_stream(reading, idle_workers + 1)
         if (starved := self._bottleneck.note(reading)) and starved.limit and not self._advised:
-            text = f"the trainer waits {starved.wait_share:.0%} of the time for {_CURES[starved.limit]}"
+            cause, cure = CAUSES[starved.limit]
+            text = f"the trainer waits {starved.wait_share:.0%} of the time for {cause}: {cure}"
             log(logging.WARNING, self.name, text)
 
     def count_reuse(self, reuse: Reuse) -> None:

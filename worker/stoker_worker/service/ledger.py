@@ -57,9 +57,7 @@ class Account:
 
     def done(self, task: Task, done: Done) -> None:
         """Samples count once they are in a batch's final form: loose ones when they have been collated."""
-        copied = done.reuse is not None and done.reuse.shared > 0  # its time was another loader's
-        if not copied:
-            self._spend(max(0.0, done.seconds - self._advances.pop(task.id, 0.0)))
+        self._spend(max(0.0, done.spent - self._advances.pop(task.id, 0.0)))
         if done.reuse:
             self._reuse = Reuse.sum([self._reuse, done.reuse])
             self.totals.reuse = Reuse.sum([self.totals.reuse, done.reuse])
@@ -69,7 +67,7 @@ class Account:
             self._errors["sample"] += 1
             return
         samples, size, row_bytes = done.count, done.size, task.layout.row_bytes if task.layout else 0
-        if samples and task.parts is None and not copied:
+        if samples and task.parts is None and done.spent == done.seconds:
             self.totals.sample_seconds.add(done.seconds, samples)
         if done.form is Form.ROWS:
             size += samples * row_bytes

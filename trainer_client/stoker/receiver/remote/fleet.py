@@ -280,7 +280,7 @@ class Fleet:
         return stopped
 
     def _finished(self, pod: Pod | str, done: Done, fds: list[int], *, held: bool = False) -> None:
-        self._router.finished(done.task, time.monotonic(), held=held, seconds=done.seconds)
+        self._router.finished(done.task, time.monotonic(), held=held, seconds=done.spent)
         self._cancelled.discard(done.task)
         if done.fault:
             done.fault = blamed(done.fault, pod)
