@@ -66,10 +66,21 @@ class Host:
         """The process has adopted its orphans, so none is missed."""
         with contextlib.suppress(psutil.NoSuchProcess):
             host = psutil.Process(self._process.pid)
-            pool.send([*host.children(recursive=True), host], signal.SIGKILL)
+            end([*host.children(recursive=True), host])
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
+
+
+def end(processes: list[psutil.Process]) -> None:
+    """Python's resource trackers go last, once they have removed the others' shared memory."""
+    trackers = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if "multiprocessing.resource_tracker" in " ".join(process.cmdline()):
+                trackers.append(process)
+    pool.send([process for process in processes if process not in trackers], signal.SIGKILL)
+    pool.send(psutil.wait_procs(trackers, timeout=3)[1], signal.SIGKILL)
 
 
 def attempt(contestant: ModuleType, call: dict[str, Any], tree: Tree, answer: Callable[[Any], None]) -> None:
@@ -106,7 +117,7 @@ def attempt_in_fork(contestant: ModuleType, call: dict[str, Any], tree: Tree) ->
     answer = results.recv() if results.poll() else {"error": f"exited with status {process.exitcode}"}
     process.join(5)
     _, left = psutil.wait_procs(psutil.Process().children(recursive=True), timeout=1)
-    pool.send(left, signal.SIGKILL)  # or they would take time and memory from the next trial
+    end(left)  # or they would take time and memory from the next trial
     psutil.wait_procs(left, timeout=5)
     return answer
 
@@ -132,4 +143,4 @@ if __name__ == "__main__":
     try:
         serve(sys.argv[1])
     finally:  # the runner has died
-        pool.send(psutil.Process().children(recursive=True), signal.SIGKILL)
+        end(psutil.Process().children(recursive=True))

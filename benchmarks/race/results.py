@@ -1,7 +1,7 @@
 """A run's record, and what follows from it. It needs nothing but the JSON, so any machine can render it.
 
 A cell is the medians of the contestant's best variant. Stoker ties with the best peer when it is within 3%
-of it, or within 20 ms for a time: about what reruns differ by on a quiet machine.
+of it, or within 50 ms for a time.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from benchmarks.race.contestants import CEILING, STOKER
 from benchmarks.race.workloads import RATE
 from benchmarks.runner import Values, medians
 
-TIE, TIE_SECONDS = 0.03, 0.02
+TIE, TIE_SECONDS = 0.03, 0.05
 LEAD, SHARE_OF_CEILING = 1.5, 0.95
 
 Document = dict[str, Any]

@@ -2,6 +2,7 @@
 
 from benchmarks.rows import (
     ahead,
+    cached,
     cold,
     dropin,
     failure,
@@ -13,6 +14,7 @@ from benchmarks.rows import (
     metrics,
     model,
     scale,
+    shared,
     simulated,
     spread,
     startup,
@@ -26,6 +28,7 @@ from benchmarks.rows import (
 
 EMBEDDED = spread, frame, startup, idle, memory, limits, dropin
 CLUSTER = warm, cold, wire, link, scale, failure, metrics, transports, wide, model, simulated
+REUSE = cached, shared
 GPU = transfer, ahead, training
 
-ROWS = {module.__name__.rpartition(".")[2]: module for module in (*EMBEDDED, *CLUSTER, *GPU)}
+ROWS = {module.__name__.rpartition(".")[2]: module for module in (*EMBEDDED, *CLUSTER, *REUSE, *GPU)}

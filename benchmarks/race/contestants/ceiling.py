@@ -1,9 +1,12 @@
 """What no loader can avoid, and nothing else.
 
-Where the trainer has a step, it is that step alone on a batch in hand. Otherwise it is a bare process on each
-core that calls the source, collates into shared memory and touches the pages, with nobody to tell. Each has
-two slots, the fewest that let one batch be read while the next is written. The processes start together, and
-all work until the last has stopped its clock. Start-up has no ceiling.
+Mostly it is a bare process on each core that calls the source, collates into shared memory and touches the
+pages, with nobody to tell. Each has two slots, the fewest that let one batch be read while the next is
+written. The processes start together, and all work until the last has stopped its clock.
+
+In the training loop it is the step alone, on a batch in hand. Under skew even a perfect loader waits for a
+slow sample among the first, so there the workers are bare threads that take the samples in order, any
+distance ahead. Start-up has no ceiling.
 """
 
 import ctypes
@@ -11,6 +14,7 @@ import gc
 import itertools
 import multiprocessing
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.pool import PATIENCE_SECONDS
@@ -28,11 +32,20 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def variants(workload: Workload) -> list[str]:
+    if workload.steps:
+        return ["bare threads"]
     return [] if workload.loaders else ["the step alone" if workload.step else "bare processes"]
 
 
 def trial(workload: Workload, seconds: float, tree: Tree) -> Values:
     source = workload.make_source()
+    if workload.steps:
+        with ThreadPoolExecutor(workload.workers) as threads:
+            samples = threads.map(source.__getitem__, range(workload.steps * workload.batch_size))
+            groups = zip(*[samples] * workload.batch_size, strict=True)
+            trainer = Trainer(map(workload.collated, groups), workload, tree)
+            trainer.step()
+            return train(trainer, workload, seconds) | {MEMORY: tree.megabytes()}
     if workload.step:
         trainer = Trainer(itertools.repeat(Batches(source, workload)[0]), workload, tree)
         return train(trainer, workload, seconds) | {MEMORY: tree.megabytes()}
