@@ -136,7 +136,7 @@ class Trainer(Member):
         self.mortal = TRAINERS[name].mortal
         self.longest_pause = 0.0  # between two checkpoints
         self._checkpoint = folder / f"{name}.json"
-        self._arguments = [name, str(seed), str(self._checkpoint), *address]
+        self._arguments = [name, str(seed), str(time.monotonic()), str(self._checkpoint), *address]
         self._last = 0, time.monotonic()
 
     def start(self) -> None:

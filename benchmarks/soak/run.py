@@ -26,7 +26,7 @@ GRACE_SECONDS = 5.0  # for the last processes to notice that their owner has gon
 # Left alone, UCX would listen on every interface.
 LOOPBACK_UCX = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
 # A store that is still filling would look like a leak.
-SOON_FULL = {"STOKER_SHARE_MEMORY": str(4 << 20)}
+SOON_FULL = {"STOKER_SHARE_MEMORY": str(8 << 20)}
 
 
 class Soak:

@@ -1,4 +1,4 @@
-"""One trainer of the soak: `python -m benchmarks.soak.trainer NAME SEED CHECKPOINT [ADDRESS]`.
+"""One trainer of the soak: `python -m benchmarks.soak.trainer NAME SEED BEGAN CHECKPOINT [ADDRESS]`.
 
 It takes and checks batches until SIGTERM, and resumes from its checkpoint if there is one.
 """
@@ -21,18 +21,19 @@ from benchmarks.soak.audit import Audit, Place
 from benchmarks.soak.cast import TRAINERS
 from benchmarks.soak.reference import BATCH_SIZE, WORKLOADS
 
-STEP_SECONDS = 0.35  # on average
+STEP_SECONDS = 0.35  # one that has fallen behind catches up, so that those who share stay together
 SAVE_EVERY = 7  # batches. It shares no factor with an epoch's, so that states come from all over it
 REOPEN_EVERY = 10 * SAVE_EVERY
 RING_BYTES = 4 << 20
 
 
 class Trainer:
-    def __init__(self, name: str, seed: int, checkpoint: Path, address: str | None) -> None:
+    def __init__(self, name: str, seed: int, began: float, checkpoint: Path, address: str | None) -> None:
         self._name = name
         self._role = TRAINERS[name]
         self._workload = WORKLOADS[self._role.workload]
         self._seed = seed
+        self._began = began  # its first life, by the monotonic clock
         self._checkpoint = checkpoint
         self._address = address
         self._pace = random.Random(f"{seed} {name}")
@@ -53,7 +54,8 @@ class Trainer:
                     self._save(loader, audit.place)
                     if self.stopping or (self._role.reopens and checked % REOPEN_EVERY == 0):
                         return
-                time.sleep(self._pace.expovariate(1 / STEP_SECONDS))
+                due = self._began + (checked + self._pace.uniform(-2, 2)) * STEP_SECONDS
+                time.sleep(max(0.0, due - time.monotonic()))
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[stoker.Loader]:
@@ -90,9 +92,9 @@ def _without_end(loader: stoker.Loader) -> Iterator[Any]:
         yield from loader
 
 
-def main(name: str, seed: str, checkpoint: str, address: str | None = None) -> None:
+def main(name: str, seed: str, began: str, checkpoint: str, address: str | None = None) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    trainer = Trainer(name, int(seed), Path(checkpoint), address)
+    trainer = Trainer(name, int(seed), float(began), Path(checkpoint), address)
     signal.signal(signal.SIGTERM, lambda *_: setattr(trainer, "stopping", True))
     while not trainer.stopping:
         trainer.train()
