@@ -45,24 +45,32 @@ def in_fork(work):
     return pid
 
 
-def signalled_in_write(number, signal_number, cache):
-    """A writer of key 1, whose first write is the sample, and whose second is made under the lock."""
+def signalled(moment, signal_number, write):
+    """A writer that gets the signal with half of its sample written, or while it holds the lock."""
 
     def work():
-        writes, write_at = iter(range(2)), module.write_at
+        write_at, find = module.write_at, Cache._find
 
         def half(fd, data, offset):
-            if next(writes) == number:
-                write_at(fd, data[: len(data) // 2], offset)
-                os.kill(os.getpid(), signal_number)
+            write_at(fd, data[: len(data) // 2], offset)
+            os.kill(os.getpid(), signal_number)
+            module.write_at = write_at
             write_at(fd, data, offset)
 
-        module.write_at = half
-        put(cache, 1)
+        if moment == "writing":
+            module.write_at = half
+        else:
+            Cache._find = lambda *arguments: os.kill(os.getpid(), signal_number) or find(*arguments)
+        write()
 
     pid = in_fork(work)
     os.waitpid(pid, os.WUNTRACED)
     return pid
+
+
+def resume(pid):
+    os.kill(pid, signal.SIGCONT)
+    os.waitpid(pid, 0)
 
 
 def test_writers_side_by_side_fill_it_and_no_more(cache, fd):
@@ -73,20 +81,27 @@ def test_writers_side_by_side_fill_it_and_no_more(cache, fd):
     assert 0.95 * MEMORY < kept < os.fstat(fd).st_blocks * 512 <= MEMORY
 
 
-@pytest.mark.parametrize("write", [0, 1])
-def test_a_killed_writer_leaves_no_entry_and_no_lock(cache, write):
+@pytest.mark.parametrize("moment", ["writing", "locked"])
+def test_a_killed_writer_leaves_no_entry_and_no_lock(cache, moment):
     put(cache, 0)
-    signalled_in_write(write, signal.SIGKILL, cache)
+    signalled(moment, signal.SIGKILL, lambda: put(cache, 1))
     assert has(cache, 0) and not has(cache, 1)
     put(cache, 1)
     assert has(cache, 1)
 
 
-def test_a_stopped_writer_holds_nobody_up(cache):
+def test_a_writer_that_is_stopped_with_the_lock_holds_nobody_up(cache):
     put(cache, 0)
-    pid = signalled_in_write(1, signal.SIGSTOP, cache)
+    pid = signalled("locked", signal.SIGSTOP, lambda: put(cache, 1))
     put(cache, 2)
     found = [has(cache, key) for key in range(3)]
-    os.kill(pid, signal.SIGCONT)
-    os.waitpid(pid, 0)
+    resume(pid)
     assert found == [True, False, False] and has(cache, 1)
+
+
+def test_large_samples_are_written_side_by_side(cache):
+    pid = signalled("writing", signal.SIGSTOP, lambda: put(cache, 70_000))
+    put(cache, 80_000)
+    found = has(cache, 70_000), has(cache, 80_000)
+    resume(pid)
+    assert found == (False, True) and has(cache, 70_000) and has(cache, 80_000)

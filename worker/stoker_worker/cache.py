@@ -25,7 +25,9 @@ _ENTRY = struct.Struct("<qq16s")  # the next entry of the chain, the bytes that 
 _WORD = 8
 _BYTES_A_BUCKET = 1024  # at least, so that the buckets take under 1% of the memory
 # A writer holds the lock for microseconds, unless it is stopped. A sample is not worth waiting for that.
-_LOCK_TRIES, _LOCK_PAUSE = 200, 0.0005
+_LOCK_TRIES, _LOCK_PAUSE = 1000, 0.0001
+_LINKING, _WRITING = range(2)  # the bytes that stand for the two locks
+_WORTH_MAPPING = 64 << 10
 
 
 class Cache:
@@ -60,11 +62,15 @@ class Cache:
                 if offset + size > self._limit or self._find(name)[0]:
                     return
                 words[0] = offset + size
-            write_at(self._fd, memory.data, offset + _ENTRY.size)
-            with self._locked():
-                bucket = self._bucket(name)
-                write_at(self._fd, _ENTRY.pack(words[bucket], len(memory), name), offset)
-                words[bucket] = offset
+            bucket = self._bucket(name)
+            self._write(memory.data, offset + _ENTRY.size)
+            while True:
+                following = words[bucket]
+                write_at(self._fd, _ENTRY.pack(following, len(memory), name), offset)
+                with self._locked():
+                    if words[bucket] == following:
+                        words[bucket] = offset
+                        return
 
     def close(self) -> None:
         fd, self._fd, self._words = self._fd, -1, None
@@ -83,11 +89,32 @@ class Cache:
             offset = following
         return 0, 0
 
+    def _write(self, data: memoryview, offset: int) -> None:
+        """A write costs half of what a mapping does, but the kernel runs one at a time for each file."""
+        if len(data) < _WORTH_MAPPING:
+            write_at(self._fd, data, offset)
+        elif self._try_lock(_WRITING):
+            try:
+                write_at(self._fd, data, offset)
+            finally:
+                fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, _WRITING)
+        else:
+            start = offset % PAGE
+            view = shared_memory.map_file(self._fd, start + len(data), offset - start)
+            shared_memory.populate(view)
+            view[start:] = data
+
+    def _try_lock(self, byte: int) -> bool:
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         for _ in range(_LOCK_TRIES):
-            with contextlib.suppress(BlockingIOError, PermissionError):
-                fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self._try_lock(_LINKING):
                 break
             time.sleep(_LOCK_PAUSE)
         else:
@@ -95,4 +122,4 @@ class Cache:
         try:
             yield
         finally:
-            fcntl.lockf(self._fd, fcntl.LOCK_UN)
+            fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, _LINKING)
