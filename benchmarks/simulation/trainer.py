@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 MEMORY = 1 << 30
 _INFO = SourceInfo(Kind.INDEXED, "source", 10**9)
 _TICK_SECONDS = 0.25  # the fleet's
-_HELD_UP_SECONDS = 0.05  # the receiver's
 _LOOK_UP_TICKS = 8  # as for dns://
 
 
@@ -113,7 +112,7 @@ class Trainer:
             self._clock.at(now, self._step)
         if not self._watching and (number := scheduler.held_up_by()) is not None:
             self._watching = True
-            self._clock.later(_HELD_UP_SECONDS, self._widen_if_held_up_by, number)
+            self._clock.later(scheduler.forecast.patience, self._widen_if_held_up_by, number)
 
     def _widen_if_held_up_by(self, number: int) -> None:
         self._watching = False
