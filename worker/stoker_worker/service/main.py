@@ -1,6 +1,7 @@
 """A worker's life: listen, serve, drain."""
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -22,6 +23,8 @@ from stoker_worker.service.jobs import Jobs
 from stoker_worker.service.preload import Preload
 from stoker_worker.service.session import Host
 from stoker_worker.service.tcp import TcpListener
+
+_COLLECT_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Service:
         self._preloads = [Preload(loop, jobs, target) for target in config.preload]
         for preload in self._preloads:
             closing.callback(preload.close)
+        gc.freeze()  # which keeps collections short
+        self._collect()
         self._tick()
 
     def serve(self) -> None:
@@ -129,6 +134,11 @@ class Service:
         if warm and not self._announced:
             self._announced = True
             log("ready")
+
+    def _collect(self) -> None:
+        """A closed session is a cycle of old objects, and Python would let hundreds of those pile up."""
+        self._loop.later(_COLLECT_SECONDS, self._collect)
+        gc.collect()
 
     def _watch_signals(self) -> None:
         reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
