@@ -10,6 +10,7 @@ _ADVICE = {
         "Data files are not shipped: mount them on the worker at the same path, and give that path as an "
         "absolute one"
     ),
+    "on <module 'stoker_protocol.": "The worker runs an older Stoker: install one release on both sides",
 }
 
 
