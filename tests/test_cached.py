@@ -116,6 +116,19 @@ def test_a_miss_has_the_types_of_a_hit(load):
     assert hits_and_misses(loader) == (1, 1)
 
 
+@pytest.mark.parametrize("size", [100, 5 << 20])
+def test_then_may_change_its_sample(load, workers, size):
+    def then(volume):
+        volume[::4096] += 1
+        return volume[0], volume[-1], volume.ctypes.data % 64
+
+    loader = load(
+        stoker.Cached(Indexed(2, lambda i: np.full(size, i, np.uint8)), then), None, workers=workers
+    )
+    assert epochs(loader, 3) == [[(1, 0, 0), (2, 1, 0)]] * 3
+    assert loader.stats()["cache_hits"]
+
+
 def test_with_room_for_half_a_fixed_half_is_kept(load, journal):
     source = stoker.Cached(Noting(100, journal, row), memory=50 * row(0).nbytes)
     loader = load(source, 10, sampler=random.Random(0).sample(range(100), 100))

@@ -18,16 +18,26 @@ import numpy as np
 
 from stoker_protocol import shared_memory
 from stoker_protocol.arrays import Array
+from stoker_protocol.messages import ALIGNMENT, aligned
 from stoker_protocol.shared_memory import PAGE
 from stoker_worker.writing import write_at
 
 _ENTRY = struct.Struct("<qq16s")  # the next entry of the chain, the bytes that follow, and the name
+_HEAD = aligned(_ENTRY.size)
 _WORD = 8
 _BYTES_A_BUCKET = 1024  # at least, so that the buckets take under 1% of the memory
 # A writer holds the lock for microseconds, unless it is stopped. A sample is not worth waiting for that.
 _LOCK_TRIES, _LOCK_PAUSE = 1000, 0.0001
 _LINKING, _WRITING = range(2)  # the bytes that stand for the two locks
 _WORTH_MAPPING = 64 << 10
+_WORTH_BORROWING = 4 << 20  # half a megabyte is as cheap to copy as to map
+
+
+def blank(size: int) -> Array:
+    """Aligned as an entry is, since some libraries' rounding depends on where their input lies."""
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.__array_interface__["data"][0] % ALIGNMENT
+    return memory[start : start + size]
 
 
 class Cache:
@@ -38,22 +48,27 @@ class Cache:
         self._fd = fd
         self._limit = min(room, memory or room // 3) // PAGE * PAGE
         self._buckets = max(1, min(self._limit // _BYTES_A_BUCKET, length or self._limit))
-        self._start = _WORD * (1 + self._buckets)
+        self._start = aligned(_WORD * (1 + self._buckets))
         self._words = shared_memory.map_file(fd, self._start).cast("q") if self._limit else None
 
     def get(self, name: bytes) -> Array | None:
-        """A copy, which is the caller's."""
+        """It is the caller's to change. A large one is copied on write, so a crop reads only its part."""
         offset, size = self._find(name)
         if not offset:
             return None
-        memory, read = np.empty(size, np.uint8), 0
+        if size >= _WORTH_BORROWING:
+            start = offset % PAGE + _HEAD
+            with contextlib.suppress(OSError):  # as when the callback keeps tens of thousands of them
+                view = shared_memory.map_file(self._fd, start + size, offset - offset % PAGE, private=True)
+                return np.frombuffer(view, np.uint8, size, start)
+        memory, read = blank(size), 0
         while read < size:
-            read += os.preadv(self._fd, [memory.data[read:]], offset + _ENTRY.size + read)
+            read += os.preadv(self._fd, [memory.data[read:]], offset + _HEAD + read)
         return memory
 
     def put(self, name: bytes, memory: Array) -> None:
         """Does nothing if there is no room. A writer that dies leaves its space unused."""
-        words, size = self._words, _ENTRY.size + len(memory)
+        words, size = self._words, _HEAD + aligned(len(memory))
         if words is None or max(words[0], self._start) + size > self._limit:
             return
         with contextlib.suppress(OSError):  # the lock's holder is stopped, or the machine is out of memory
@@ -63,7 +78,7 @@ class Cache:
                     return
                 words[0] = offset + size
             bucket = self._bucket(name)
-            self._write(memory.data, offset + _ENTRY.size)
+            self._write(memory.data, offset + _HEAD)
             while True:
                 following = words[bucket]
                 write_at(self._fd, _ENTRY.pack(following, len(memory), name), offset)

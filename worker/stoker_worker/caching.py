@@ -4,14 +4,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from stoker_protocol.arrays import Array
 from stoker_protocol.messages import Reuse
 from stoker_protocol.naming import Nameless, name_of_key
 from stoker_protocol.packing import Packed, unpack
 from stoker_protocol.randomness import sampling
-from stoker_worker.cache import Cache
+from stoker_worker.cache import Cache, blank
 from stoker_worker.copying import Unfit
 from stoker_worker.seeding import Seeder
 
@@ -62,7 +60,7 @@ class Halves:
             packed = Packed(sample)
         except Exception as error:
             raise Unfit("cannot be cached, as pickling it") from error
-        memory = np.empty(packed.size, np.uint8)
+        memory = blank(packed.size)
         packed.write(memory.data)
         # If the callback has only now imported torch, that was not seeded, and the task will be run again.
         if self._keep and (self._seeder.has_torch or "torch" not in sys.modules):
