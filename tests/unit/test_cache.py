@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from stoker_protocol import shared_memory
+from stoker_protocol.messages import ALIGNMENT, aligned
 from stoker_protocol.naming import name_of_key
 from stoker_worker import cache as module
 from stoker_worker.cache import Cache
@@ -77,8 +78,8 @@ def test_writers_side_by_side_fill_it_and_no_more(cache, fd):
     writers = [in_fork(lambda n=n: [put(cache, key) for key in range(n, 400, 4)]) for n in range(4)]
     for pid in writers:
         os.waitpid(pid, 0)
-    kept = sum(1000 + key for key in range(400) if has(cache, key))
-    assert 0.95 * MEMORY < kept < os.fstat(fd).st_blocks * 512 <= MEMORY
+    kept = sum(ALIGNMENT + aligned(1000 + key) for key in range(400) if has(cache, key))  # with their heads
+    assert 0.99 * MEMORY < kept < os.fstat(fd).st_blocks * 512 <= MEMORY
 
 
 @pytest.mark.parametrize("moment", ["writing", "locked"])
