@@ -116,7 +116,7 @@ def test_each_reason_for_having_no_worker_is_told(api, deaf_port, load):
             cluster.warm(range(3))
         return str(caught.value)
 
-    with stoker.Cluster(stoker.cluster.target_of("address", ADDRESS, timeout=0.05)) as cluster:
+    with stoker.Cluster(stoker.target.target_of("address", ADDRESS, timeout=0.05)) as cluster:
         wait_until(lambda: "has no Service pool" in reason(), "word of the Service")
         api.put(slice_of("one", deaf_port, ready=False))
         wait_until(lambda: "--namespace ml logs one" in reason(), "word of the unready pod")

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from stoker import ranks
-from stoker.cluster import Cluster, target_of
+from stoker.cluster import Cluster
 from stoker.outputs import output_for
 from stoker.receiver.messages import Settings
+from stoker.target import target_of
 from stoker_protocol import arguments, machine, sources
 from stoker_protocol.arguments import show
 from stoker_protocol.limits import MAX_BATCH_SIZE, MAX_WORKERS

@@ -9,7 +9,8 @@ import numpy as np
 from msgspec.structs import replace
 
 import stoker
-from stoker.cluster import Cluster, Target, WorkerInfo, target_of, workers_in
+from stoker.cluster import Cluster, WorkerInfo, workers_in
+from stoker.target import Target, target_of
 from stoker_protocol.arguments import show
 from stoker_protocol.pattern import Pattern
 

@@ -6,7 +6,8 @@ import signal
 import sys
 import time
 
-from stoker.cluster import Cluster, target_of
+from stoker.cluster import Cluster
+from stoker.target import target_of
 from stoker_protocol import arguments
 
 _DIAL_SECONDS = 10

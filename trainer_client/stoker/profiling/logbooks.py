@@ -9,9 +9,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stoker.cluster import Cluster, Target
+from stoker.cluster import Cluster
 from stoker.loader import Loader
 from stoker.profiling.spans import Log
+from stoker.target import Target
 from stoker_protocol.errors import ClusterError, SourceError, StokerError
 from stoker_protocol.sources import Factory
 from stoker_worker.profiling.logbook import BALLAST, CORES, Cores, Logbook, Opener

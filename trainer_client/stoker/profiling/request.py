@@ -6,8 +6,9 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.cluster import Cluster, target_of
+from stoker.cluster import Cluster
 from stoker.loader import Loader
+from stoker.target import target_of
 from stoker_protocol import arguments, machine, sources
 from stoker_protocol.arguments import show
 from stoker_protocol.limits import MAX_BATCH_SIZE, MAX_WORKERS

@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from stoker import snapshot
-from stoker.cluster import Cluster, Target, WorkerInfo, workers_in
+from stoker.cluster import Cluster, WorkerInfo, workers_in
 from stoker.loader import Loader
 from stoker.profiling import driving, logbooks
 from stoker.profiling.driving import Hung, Progress
 from stoker.profiling.logbooks import LocalBook, RemoteBook
 from stoker.profiling.request import Request
 from stoker.profiling.spans import FRESH, HERE, Log
+from stoker.target import Target
 from stoker_protocol import origins, sources
 from stoker_protocol.errors import ClusterError, SourceError, StokerError
 from stoker_protocol.packing import pack, unpack

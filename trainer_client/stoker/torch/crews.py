@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from stoker import runtime
-from stoker.cluster import Cluster, target_of
+from stoker.cluster import Cluster
 from stoker.loader import Loader
 from stoker.reader import Reader
+from stoker.target import target_of
 from stoker.torch.crew import Crew, rank_and_world
 
 

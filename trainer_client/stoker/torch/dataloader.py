@@ -8,9 +8,10 @@ from typing import Any, Self
 from msgspec.structs import replace
 from torch.utils import data
 
-from stoker.cluster import Cluster, target_of
+from stoker.cluster import Cluster
 from stoker.logs import log
 from stoker.outputs.to_torch import device_of
+from stoker.target import target_of
 from stoker.torch import datapipes, generators, samplers, state
 from stoker.torch.bookmark import Bookmark
 from stoker.torch.crew import Crew, rank_and_world
