@@ -7,7 +7,7 @@ from stoker_protocol.messages import Kind, Part, SourceInfo, Task
 from stoker_protocol.orders import Keys, Order, Recipe, Span
 from stoker_protocol.packing import unpack
 from stoker_protocol.permutation import shuffled
-from stoker_protocol.randomness import derive
+from stoker_protocol.seeds import derive
 
 # How many other samples `on_error="replace"` tries.
 REPLACEMENTS = 32

@@ -5,10 +5,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from stoker_protocol.seeds import derive
-
-__all__ = ["derive", "rng", "sampling"]
-
 # Gives a seed that stands for the sample being made.
 _current_seed: Callable[[], int] | None = None
 _current: tuple[int | None, np.random.Generator] | None = None

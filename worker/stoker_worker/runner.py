@@ -29,7 +29,8 @@ from stoker_protocol.messages import (
 )
 from stoker_protocol.orders import Read, Tails
 from stoker_protocol.packing import Packed, unpack
-from stoker_protocol.randomness import derive, sampling
+from stoker_protocol.randomness import sampling
+from stoker_protocol.seeds import derive
 from stoker_protocol.shared_memory import RingView
 from stoker_protocol.sources import BatchInfo
 from stoker_worker import batching

@@ -9,7 +9,7 @@ from stoker_protocol.keys import keys_for, replacements
 from stoker_protocol.messages import IDLE, WHOLE_BATCH, Done, Fault, Kind, Task
 from stoker_protocol.orders import Read, segment_bounds
 from stoker_protocol.packing import pack
-from stoker_protocol.randomness import derive
+from stoker_protocol.seeds import derive
 from stoker_protocol.sources import Callback, Map, SampleInfo
 from stoker_worker.caching import Halves
 from stoker_worker.copying import Copier, Unfit

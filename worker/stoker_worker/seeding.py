@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker_protocol import holdings
-from stoker_protocol.randomness import derive
+from stoker_protocol.seeds import derive
 
 _WORD = (1 << 64) - 1
 _ODD = 0x9E3779B97F4A7C15

@@ -14,7 +14,8 @@ from msgspec import structs
 
 from stoker_protocol import sources
 from stoker_protocol.messages import Kind, SourceInfo
-from stoker_protocol.randomness import derive, sampling
+from stoker_protocol.randomness import sampling
+from stoker_protocol.seeds import derive
 from stoker_protocol.sources import Cached, Callback, Factory, Job, Map, Streams
 from stoker_worker.seeding import fix_globals
 
