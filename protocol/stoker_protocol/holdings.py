@@ -114,13 +114,3 @@ def _function_children(function: types.FunctionType) -> Iterator[tuple[str, Any]
 def _may_hold_generators(module: object) -> bool:
     """The user's package counts whether or not it is installed, or installing it would change batches."""
     return not isinstance(module, str) or module == "__main__" or module.partition(".")[0] not in _LIBRARIES
-
-
-def is_users(module: object) -> bool:
-    """Whether a module is neither installed nor part of Python or of Stoker."""
-    if module == "__main__" or not isinstance(module, str):
-        return True
-    if module.partition(".")[0] in {"stoker", "stoker_protocol", "stoker_worker", *sys.stdlib_module_names}:
-        return False
-    path = str(getattr(sys.modules.get(module), "__file__", None))
-    return "site-packages" not in path and "dist-packages" not in path

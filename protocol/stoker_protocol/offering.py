@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker_protocol import holdings, user_code
+from stoker_protocol import holdings, origins, user_code
 from stoker_protocol.arrays import IMMUTABLE
 from stoker_protocol.channel import Channel
 from stoker_protocol.culprit import culprit
@@ -113,7 +113,7 @@ def _code_of(source: Any) -> list[Any]:
         value
         for _, value in held
         if isinstance(value, type | types.FunctionType)
-        and (value is thing or holdings.is_users(value.__module__))
+        and (value is thing or origins.is_users(value.__module__))
     ]
 
 

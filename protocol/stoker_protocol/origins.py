@@ -11,6 +11,15 @@ EVERYWHERE = frozenset({"stoker", "stoker_protocol", "stoker_worker", *sys.stdli
 _PACKAGE_FOLDERS = ("/site-packages/", "/dist-packages/")
 
 
+def is_users(module: object) -> bool:
+    """By name, for an imported module. Jobs' identities follow it."""
+    if module == "__main__" or not isinstance(module, str):
+        return True
+    if module.partition(".")[0] in EVERYWHERE:
+        return False
+    return below_packages(str(getattr(sys.modules.get(module), "__file__", None))) is None
+
+
 def is_installed(path: str | os.PathLike[str]) -> bool:
     """For a file or a folder of this machine."""
     folder = f"{os.fspath(path)}/"

@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from stoker_protocol import holdings
+from stoker_protocol import holdings, origins
 from stoker_protocol.arrays import Array, as_array, as_tensor, is_tensor
 from stoker_protocol.code import imported_names
 from stoker_protocol.sources import restores_state
@@ -138,7 +138,7 @@ def _generators_to_set_aside(roots: dict[str, Any], has_set_up: bool) -> set[int
     where there is any, just NumPy's that were never given a seed count."""
     held = [value for _, value in holdings.walk(roots)]
     drawn_early = has_set_up or any(
-        restores_state(value) and holdings.is_users(type(value).__module__) for value in held
+        restores_state(value) and origins.is_users(type(value).__module__) for value in held
     )
     found = set()
     for value in held:

@@ -14,7 +14,7 @@ from typing import Any
 
 from stoker_protocol.arrays import IMMUTABLE
 from stoker_protocol.code import all_names, global_names
-from stoker_protocol.holdings import is_users
+from stoker_protocol.origins import is_users
 from stoker_protocol.sources import Callback, Factory, Job, Streams, callback_of
 
 _MAX_PARTS = 2000

@@ -11,8 +11,8 @@ from types import FrameType
 
 from stoker_protocol.channel import Hangup
 from stoker_protocol.faults import clipped
-from stoker_protocol.holdings import is_users
 from stoker_protocol.messages import SET_UP_IS, Notice
+from stoker_protocol.origins import is_users
 
 _FIRST_SECONDS = 0.5
 # A job keeps its notices for later loaders, so they thin out: about 100 in an hour.
