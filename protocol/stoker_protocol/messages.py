@@ -212,7 +212,7 @@ class Ready(Record):
     """Executor to server, and once on to each receiver: set-up has ended."""
 
     info: SourceInfo
-    # See user_code.py:
+    # See imported.py:
     libraries: dict[str, str] = {}  # noqa: RUF012
     variables: dict[str, str] = {}  # noqa: RUF012
     stamps: dict[bytes, int] = {}  # noqa: RUF012

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker_protocol import holdings, origins, user_code
+from stoker_protocol import holdings, imported, origins, user_code
 from stoker_protocol.arrays import IMMUTABLE
 from stoker_protocol.channel import Channel
 from stoker_protocol.culprit import culprit
@@ -56,9 +56,9 @@ def offer(
     code = {name: digest_of([content]) for name, content in files.items()}
     # A Factory sets up in the worker alone, so its modules' variables may differ by right.
     variables = (
-        user_code.variables() if not isinstance(job.source, Factory) else _in_capitals(user_code.variables())
+        imported.variables() if not isinstance(job.source, Factory) else _in_capitals(imported.variables())
     )
-    manifest = Manifest(name_of(job.source), parts, code, user_code.libraries(), variables)
+    manifest = Manifest(name_of(job.source), parts, code, imported.libraries(), variables)
     receiver.send(Offer(manifest, job.env))
 
     def pack() -> None:

@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from stoker_protocol import origins, user_code
+from stoker_protocol import imported, origins, user_code
 
 
 @pytest.mark.parametrize(
@@ -35,5 +35,5 @@ def test_a_module_that_would_be_shipped_is_also_watched_for_edits(tmp_path, monk
     monkeypatch.syspath_prepend(path.parent)
     __import__("watched")
     assert list(user_code.files_for(["watched"])) == ["watched.py"]
-    assert os.fsencode(path) in user_code.stamps()
-    assert "watched.SIZE" in user_code.variables()
+    assert os.fsencode(path) in imported.stamps()
+    assert "watched.SIZE" in imported.variables()

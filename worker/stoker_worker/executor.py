@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 
-from stoker_protocol import user_code
+from stoker_protocol import imported
 from stoker_protocol.channel import Channel
 from stoker_protocol.faults import fault_of
 from stoker_protocol.messages import Attach, Broken, Grown, Ready, Spent, Task, ToExecutor
@@ -25,7 +25,7 @@ def run(channel_fd: int, note_fd: int, cache_fd: int, prepare: Callable[[], setu
     stage = "could not be set up:"
     try:
         prepared = prepare()
-        variables = user_code.variables() if prepared.unpickled else {}
+        variables = imported.variables() if prepared.unpickled else {}
         stage = "has a worker_init that raised"
         setup.initialise_executor(prepared.job)
     except BaseException as error:
@@ -35,7 +35,7 @@ def run(channel_fd: int, note_fd: int, cache_fd: int, prepare: Callable[[], setu
     runner.use_cache(cache_fd)
     rings: dict[int, RingView] = {}
     if prepared.unpickled:
-        server.send(Ready(prepared.info, user_code.libraries(), variables, user_code.stamps()))
+        server.send(Ready(prepared.info, imported.libraries(), variables, imported.stamps()))
     else:  # a fork has the trainer's own modules, and looking at them would copy their pages
         server.send(Ready(prepared.info))
     scale = _Scale()

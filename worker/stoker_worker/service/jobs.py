@@ -10,7 +10,7 @@ from typing import Protocol, runtime_checkable
 
 from msgspec.structs import replace
 
-from stoker_protocol import user_code
+from stoker_protocol import imported
 from stoker_protocol.arguments import show
 from stoker_protocol.loop import Loop
 from stoker_protocol.messages import Broken, Fault, Manifest, Notice, Ready, Report
@@ -279,6 +279,6 @@ def _why_stale(job: WarmJob, max_age: float | None) -> str | None:
     if max_age is not None and began is not None and time.monotonic() - began > max_age:
         return "refresh() asked for that"
     for path, stamp in verdict.stamps.items() if isinstance(verdict, Ready) else ():
-        if user_code.stamp_of(path) != stamp:
+        if imported.stamp_of(path) != stamp:
             return f"the worker's own {show(os.fsdecode(path))} has changed"
     return None
