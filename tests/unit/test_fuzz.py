@@ -15,9 +15,10 @@ from stoker_protocol.messages import Done, Fault, Layout, Manifest, Slot, Task
 from stoker_protocol.orders import Span
 from stoker_protocol.sources import Job
 from stoker_worker.server import Server
+from stoker_worker.service.host import Host
 from stoker_worker.service.jobs import Jobs
 from stoker_worker.service.outflow import Outflow
-from stoker_worker.service.session import Host, Session
+from stoker_worker.service.session import Session
 from unit import simulation
 
 MANIFEST = Manifest("job", {"source": "0"}, {"a.py": "1"}, {}, {})

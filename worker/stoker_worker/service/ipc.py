@@ -11,7 +11,8 @@ from stoker_protocol import auth, wire
 from stoker_protocol.addresses import Place
 from stoker_protocol.loop import Link, Loop
 from stoker_worker.service.events import log_refusal
-from stoker_worker.service.session import Host, Session
+from stoker_worker.service.host import Host
+from stoker_worker.service.session import Session
 
 _GREETING_SECONDS = 10.0
 

@@ -18,10 +18,10 @@ from stoker_worker.server import Server
 from stoker_worker.service import readings
 from stoker_worker.service.events import log
 from stoker_worker.service.health import Health
+from stoker_worker.service.host import Host
 from stoker_worker.service.ipc import IpcListener
 from stoker_worker.service.jobs import Jobs
 from stoker_worker.service.preload import Preload
-from stoker_worker.service.session import Host
 from stoker_worker.service.tcp import TcpListener
 
 _COLLECT_SECONDS = 10.0

@@ -13,9 +13,9 @@ from stoker_protocol.labels import label
 from stoker_worker.pool import RESTART_REASONS
 from stoker_worker.service import events
 from stoker_worker.service.histogram import Histogram
+from stoker_worker.service.host import ERROR_KINDS, Host
 from stoker_worker.service.jobs import EVICTION_REASONS, START_STATES, Jobs
 from stoker_worker.service.ledger import MAX_NAMES, OTHERS, Totals
-from stoker_worker.service.session import ERROR_KINDS, Host
 
 Series = Mapping[tuple[str, ...], float | Histogram]
 

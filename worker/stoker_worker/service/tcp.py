@@ -17,8 +17,9 @@ from stoker_protocol.sockets import MORE, NOBLOCK, Reader
 from stoker_protocol.ucx import devices
 from stoker_protocol.ucx.link import UcxLink
 from stoker_worker.service.events import log, log_refusal
+from stoker_worker.service.host import Host
 from stoker_worker.service.outflow import Outflow
-from stoker_worker.service.session import Host, Session
+from stoker_worker.service.session import Session
 
 _ZAP_ENFORCE_DOMAIN = 93
 _UCX_ADVICE = "Check its UCX_NET_DEVICES and UCX_TLS"
