@@ -4,6 +4,8 @@ Such a class (from `__main__`, a notebook cell or a function's body) goes by a t
 Pickling it by value would deliver a look-alike that fails `isinstance`, or overwrite the original's methods.
 """
 
+import contextlib
+import gc
 import pickle
 import sys
 import weakref
@@ -19,9 +21,25 @@ _tokens: dict[int, int] | None = None
 _classes: "dict[int, type] | weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
 
 
-def inherit() -> None:
-    """In a fork of the trainer: the classes that exist now are the trainer's."""
-    adopt((cls, id(cls)) for cls in _all_classes())
+@contextlib.contextmanager
+def census() -> Iterator[dict[int, int]]:
+    """The tokens of all classes, for a fork made within. Counting there would copy every page with a class.
+
+    No class is collected meanwhile, so no later one gets its id.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield {id(cls): id(cls) for cls in _all_classes()}
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def inherit(tokens: dict[int, int]) -> None:
+    """In a fork of the trainer, with its census. `gc.freeze` keeps those classes alive."""
+    global _tokens, _classes
+    _tokens, _classes = tokens, {}
 
 
 def adopt(pairs: Iterable[tuple[type, int]]) -> None:
@@ -63,6 +81,8 @@ def by_value(cls: type) -> bytes | None:
 def _search(token: int, module: str, qualname: str, copy: bytes | None) -> type:
     """A warm job's tokens may come from an earlier trainer. Then the newest class of that name is meant."""
     newest = _newest(token, module, _own_name(qualname))
+    if _tokens is not None and id(newest) == token == _tokens.get(token) and newest is not None:
+        return newest  # inherited
     if _tokens is not None and copy and (newest is None or not _is_shipped(newest)):
         copied: type = pickle.loads(copy)
         _tokens[id(copied)] = token

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from stoker.logs import log
-from stoker_protocol import offering
+from stoker_protocol import classes, offering
 from stoker_protocol.channel import Channel, Hangup
 from stoker_protocol.messages import Broken, Launch, Pack, Shipment, ToTemplate
 from stoker_protocol.shipment import Pickled
@@ -131,7 +131,7 @@ def _fork(plan: JobPlan, server: Channel[Any]) -> int:
         inheritance.leave_trainer(offsets)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if plan.start == "fork":
-            template.run_forked(server, plan.job)
+            template.run_forked(server, plan.job, census)
         elif pack := _ship(plan, server):
             _pack_if_asked(server, pack)
 
@@ -141,11 +141,12 @@ def _fork(plan: JobPlan, server: Channel[Any]) -> int:
     # The trainer's handlers must not run in the child, before it has dropped them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r".*\bfork\(\)", DeprecationWarning)
-            pid = os.fork()
-        if not pid:
-            lifetime.run_and_exit(child)
+        with classes.census() if plan.start == "fork" else contextlib.nullcontext({}) as census:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", r".*\bfork\(\)", DeprecationWarning)
+                pid = os.fork()
+            if not pid:
+                lifetime.run_and_exit(child)
         return pid
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -36,11 +36,11 @@ from stoker_worker.setup import Prepared
 _SERVING, _UNFORKABLE, _REPORTED = range(1, 4)
 
 
-def run_forked(server: Channel[ToTemplate], job: Job) -> None:
-    """In a snapshot of the trainer."""
+def run_forked(server: Channel[ToTemplate], job: Job, census: dict[int, int]) -> None:
+    """In a snapshot of the trainer, with the census of its classes."""
     os.environ.update(job.env)
     native_threads.limit_loaded()
-    classes.inherit()
+    classes.inherit(census)
     prepare = functools.partial(setup.prepare, job, unpickled=False)
     if setup.has_set_up(job.source):
         run(server, prepare)
