@@ -228,6 +228,7 @@ def test_keys_are_told_apart_by_type_and_value(load):
     word = "".join(["ca", "t"])
     tiles = [Tile(PurePosixPath("a"), np.array([0, x])) for x in (1, 2)]
     keys = [1, "1", b"1", 1.0, True, np.int64(1), (1,), [1], {"1": 1}, slice(1), *tiles, (word, word)]
+    keys += [np.zeros(1, [field]) for field in (("a", "i4"), ("b", "i4"), ("a", "f4"))]
     equal = [("cat", word), Tile(PurePosixPath("a"), np.array([0, 1]))]
     loader = load(stoker.Cached(stoker.Map(keys + equal, repr)), None, workers=0)
     assert list(loader) == list(map(repr, keys + equal))
@@ -244,6 +245,18 @@ def test_what_cannot_be_cached_is_named(load):
 def test_the_inner_set_epoch_is_not_called_and_the_user_is_told(load, caplog):
     assert [flat(epoch) for epoch in epochs(load(stoker.Cached(EpochAware(2)), 2), 2)] == [[-100, -99]] * 2
     assert [record.levelno for record in caplog.records if "set_epoch" in record.message] == [logging.WARNING]
+
+
+@pytest.mark.parametrize("memory", [None, NO_ROOM])
+def test_nor_is_it_called_when_then_is_a_method_of_the_source(load, caplog, memory):
+    class Augmenting(EpochAware):
+        def augment(self, sample):
+            return -sample
+
+    source = Augmenting(2)
+    loader = load(stoker.Cached(source, source.augment, memory=memory), 2)
+    assert [flat(epoch) for epoch in epochs(loader, 2)] == [[100, 99]] * 2
+    assert "set_epoch is not called" in caplog.text
 
 
 def test_getitems_is_passed_by(load):

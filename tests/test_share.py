@@ -1,10 +1,12 @@
 """share=True: equal loaders get batches that are computed once, and are none the worse for each other."""
 
 import logging
+import os
 from collections import Counter
 
 import numpy as np
 import pytest
+import sources
 from coordination import hang
 from oracle import assert_same, flat
 from sources import Augmented, Indexed, Noting, die, dying_once, failing_at, row
@@ -91,6 +93,23 @@ def test_equal_sources_need_no_key(load, journal):
     loaders = [load(Noting(40, journal), 4, sampler=range(40), share=True) for _ in range(2)]
     assert [flat(loader) for loader in loaders] == [list(range(40))] * 2
     assert loaders[1].stats()["share_hits"] > 20
+
+
+def test_equal_sources_in_different_environments_share_nothing(load, monkeypatch):
+    source, loaders = Indexed(1, lambda _: os.getenv("SPLIT")), []
+    for split in ("train", "test"):
+        monkeypatch.setenv("SPLIT", split)
+        loaders.append(load(source, None, workers=1, share=True))
+    assert [list(loader) for loader in loaders] == [["train"], ["test"]]
+
+
+def test_a_module_s_variable_that_the_workers_lack_is_named_to_its_loader(load, monkeypatch, caplog):
+    before = load(Indexed(1), workers=1, share=True, name="before")
+    monkeypatch.setattr(sources, "SLOW", 5)
+    after = load(Indexed(1), workers=1, share=True, name="after")
+    assert flat(before) == flat(after) == [0]
+    [warning] = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    assert "'after'" in warning and "sources.SLOW differs" in warning
 
 
 def test_one_that_falls_behind_what_is_kept_computes_for_itself(sweep, journal, monkeypatch):

@@ -40,7 +40,8 @@ def _plain(key: Any) -> Any:
         return [cls.__name__, str(key)]
     array = key if is_numpy_scalar(cls) else as_array(key)
     if array is not None and not array.dtype.hasobject:
-        return [cls.__name__, array.dtype.str, array.shape, array.tobytes()]
+        dtype = str(array.dtype) if array.dtype.kind == "V" else array.dtype.str  # that has only their size
+        return [cls.__name__, dtype, array.shape, array.tobytes()]
     raise Nameless(
         f"cannot be cached under a {cls.__name__}. Keys must be numbers, strings, paths or arrays, or "
         "tuples, lists, dicts or dataclasses of those"

@@ -54,11 +54,7 @@ def offer(
         receiver.send(Broken(unshippable(job, error)))
         return None
     code = {name: digest_of([content]) for name, content in files.items()}
-    # A Factory sets up in the worker alone, so its modules' variables may differ by right.
-    variables = (
-        imported.variables() if not isinstance(job.source, Factory) else _in_capitals(imported.variables())
-    )
-    manifest = Manifest(name_of(job.source), parts, code, imported.libraries(), variables)
+    manifest = Manifest(name_of(job.source), parts, code, imported.libraries(), variables_for(job.source))
     receiver.send(Offer(manifest, job.env))
 
     def pack() -> None:
@@ -85,7 +81,11 @@ def unshippable(job: Job, error: Exception) -> Fault:
     return fault
 
 
-def _in_capitals(variables: dict[str, str]) -> dict[str, str]:
+def variables_for(source: Any) -> dict[str, str]:
+    """A Factory sets up in the worker alone, so only its modules' constants should be the trainer's."""
+    variables = imported.variables()
+    if not isinstance(source, Factory):
+        return variables
     return {name: digest for name, digest in variables.items() if name.rpartition(".")[2].isupper()}
 
 

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 from coordination import wait_until
-from oracle import assert_same
+from oracle import assert_same, flat
 from processes import frozen
 from sources import Augmented, Indexed, Noting, die, failing_at, row, worker_label
 from workers import address_of, get, long_lived
@@ -108,6 +108,22 @@ def test_a_later_run_finds_the_cache_and_the_workers_count_it(pool, warm, connec
     lines = overview.plain("pool", connect(*pool)._errand("glance")).splitlines()
     assert any(line.endswith("CACHED") for line in lines) and any(line.endswith("CACHE") for line in lines)
     assert next(line for line in lines if " later " in line).endswith("%")
+
+
+def test_caches_stop_growing_before_a_job_is_ended_for_them(serve, load, caplog):
+    def megabyte(index):
+        return np.full(1 << 20, index % 251, np.uint8)
+
+    worker = serve("--memory", 400 << 20, executors=1)
+    ballast = stoker.Factory(lambda: np.ones((1, 230 << 20), np.uint8)[:, :1])
+    assert flat(load(ballast, None, cluster=worker.address)) == [1]
+    source = stoker.Cached(Indexed(170, megabyte, 0.01), np.max, memory=300 << 20)
+    batches = iter(load(source, 1, cluster=worker.address, prefetch=1))
+    taken = []
+    while "takes no more samples" not in caplog.text:
+        taken += flat([next(batches)])
+    assert taken + flat(batches) == list(range(170))
+    assert not worker.events("job_failed")
 
 
 @pytest.mark.parametrize("fate", ["killed", "frozen"])

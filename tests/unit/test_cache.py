@@ -12,6 +12,7 @@ from stoker_protocol.messages import ALIGNMENT, aligned
 from stoker_protocol.naming import name_of_key
 from stoker_worker import cache as module
 from stoker_worker.cache import Cache
+from stoker_worker.cache_header import halt
 
 MEMORY = 256 << 10
 
@@ -22,7 +23,8 @@ def fd():
 
 
 @pytest.fixture
-def cache(fd):
+def cache(fd, monkeypatch):
+    monkeypatch.setattr(module, "_ENOUGH_BUCKETS", 1)
     with contextlib.closing(Cache(fd, MEMORY, 3)) as cache:  # few buckets, and so long chains
         yield cache
 
@@ -98,6 +100,23 @@ def test_a_writer_that_is_stopped_with_the_lock_holds_nobody_up(cache):
     found = [has(cache, key) for key in range(3)]
     resume(pid)
     assert found == [True, False, False] and has(cache, 1)
+
+
+def test_a_halted_cache_keeps_what_it_has_and_takes_nothing(cache, fd):
+    for key, halted in enumerate([False, True, False]):
+        halt(fd, halted)
+        put(cache, key)
+    assert [has(cache, key) for key in range(3)] == [True, False, True]
+
+
+def test_far_more_keys_than_the_source_has_items_are_found_in_about_one_read(fd, monkeypatch):
+    reads, pread = [], os.pread
+    with contextlib.closing(Cache(fd, None, 2)) as cache:
+        for key in range(200):
+            put(cache, key)
+        monkeypatch.setattr(os, "pread", lambda *arguments: reads.append(1) or pread(*arguments))
+        assert all(has(cache, key) for key in range(200))
+    assert 200 <= len(reads) < 220
 
 
 def test_large_samples_are_written_side_by_side(cache):

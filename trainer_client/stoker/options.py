@@ -13,6 +13,7 @@ from stoker.target import target_of
 from stoker_protocol import arguments, machine, sources
 from stoker_protocol.arguments import show
 from stoker_protocol.limits import MAX_BATCH_SIZE, MAX_WORKERS
+from stoker_protocol.offering import variables_for
 from stoker_protocol.orders import Recipe
 
 _MAX_DEFAULT_MEMORY = 4 << 30
@@ -94,6 +95,7 @@ class Options:
             one_lap=isinstance(self.source, sources.AdaptedStreams),
             share=self.share and not self.inline,
             cached=self.given_source is not self.source,
+            variables=variables_for(self.source) if self.share and self._spawns else {},
         )
 
     def sampler_with_epochs(self) -> Any:
@@ -103,6 +105,10 @@ class Options:
 
     def job(self) -> sources.Job:
         return sources.job_of(self.given_source, self.collate, self.worker_init, self.env)
+
+    @property
+    def _spawns(self) -> bool:
+        return self.start == "spawn" and not self.cluster and not self.inline
 
     @property
     def inline(self) -> bool:

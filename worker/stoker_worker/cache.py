@@ -1,6 +1,6 @@
 """A job's cache: one `memfd` that all its executors read and add to. Nothing is ever taken out.
 
-    | where the free space starts | buckets | entry | entry | ...
+    | header | buckets | entry | entry | ...
 
 A bucket has the offset of the first entry of a chain. An entry is written in space that only its writer
 knows of, and then linked in by one store of a word. So readers take no lock and never see half an entry.
@@ -20,12 +20,13 @@ from stoker_protocol import shared_memory
 from stoker_protocol.arrays import Array
 from stoker_protocol.messages import ALIGNMENT, aligned
 from stoker_protocol.shared_memory import PAGE
+from stoker_worker.cache_header import FIRST_BUCKET, FREE, HALTED, WORD
 from stoker_worker.writing import write_at
 
 _ENTRY = struct.Struct("<qq16s")  # the next entry of the chain, the bytes that follow, and the name
 _HEAD = aligned(_ENTRY.size)
-_WORD = 8
 _BYTES_A_BUCKET = 1024  # at least, so that the buckets take under 1% of the memory
+_ENOUGH_BUCKETS = 1 << 20  # for a short source, whose sampler may have far more keys than it has items
 # A writer holds the lock for microseconds, unless it is stopped. A sample is not worth waiting for that.
 _LOCK_TRIES, _LOCK_PAUSE = 1000, 0.0001
 _LINKING, _WRITING = range(2)  # the bytes that stand for the two locks
@@ -47,8 +48,10 @@ class Cache:
         room = os.fstat(fd).st_size
         self._fd = fd
         self._limit = min(room, memory or room // 3) // PAGE * PAGE
-        self._buckets = max(1, min(self._limit // _BYTES_A_BUCKET, length or self._limit))
-        self._start = aligned(_WORD * (1 + self._buckets))
+        self._buckets = max(
+            1, min(self._limit // _BYTES_A_BUCKET, max(length or self._limit, _ENOUGH_BUCKETS))
+        )
+        self._start = aligned(WORD.size * (FIRST_BUCKET + self._buckets))
         self._words = shared_memory.map_file(fd, self._start).cast("q") if self._limit else None
 
     def get(self, name: bytes) -> Array | None:
@@ -69,14 +72,14 @@ class Cache:
     def put(self, name: bytes, memory: Array) -> None:
         """Does nothing if there is no room. A writer that dies leaves its space unused."""
         words, size = self._words, _HEAD + aligned(len(memory))
-        if words is None or max(words[0], self._start) + size > self._limit:
+        if words is None or words[HALTED] or max(words[FREE], self._start) + size > self._limit:
             return
         with contextlib.suppress(OSError):  # the lock's holder is stopped, or the machine is out of memory
             with self._locked():
-                offset = max(words[0], self._start)
+                offset = max(words[FREE], self._start)
                 if offset + size > self._limit or self._find(name)[0]:
                     return
-                words[0] = offset + size
+                words[FREE] = offset + size
             bucket = self._bucket(name)
             self._write(memory.data, offset + _HEAD)
             while True:
@@ -93,7 +96,7 @@ class Cache:
             os.close(fd)
 
     def _bucket(self, name: bytes) -> int:
-        return 1 + int.from_bytes(name[:_WORD], "little") % self._buckets
+        return FIRST_BUCKET + int.from_bytes(name[: WORD.size], "little") % self._buckets
 
     def _find(self, name: bytes) -> tuple[int, int]:
         offset = 0 if self._words is None else self._words[self._bucket(name)]

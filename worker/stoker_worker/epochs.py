@@ -44,15 +44,18 @@ class Epochs:
 
 def left_untold(prepared: Prepared) -> bool:
     """Whether the source has a `set_epoch` that is not called, since its samples are cached."""
-    told = set(map(id, _told(prepared)))
-    return any(id(owner) not in told for owner in _owners(prepared.roots()["source"]))
+    return bool(_untold(prepared))
+
+
+def _untold(prepared: Prepared) -> list[Any]:
+    """Also where `then` or the collate is their method: a miss would see the epoch, and a hit would not."""
+    return _owners(prepared.roots()["source"]) if prepared.job.caching else []
 
 
 def _told(prepared: Prepared) -> list[Any]:
-    roots = prepared.roots()
-    if prepared.job.caching:
-        del roots["source"]
-    return list({id(owner): owner for root in roots.values() for owner in _owners(root)}.values())
+    owners = {id(owner): owner for root in prepared.roots().values() for owner in _owners(root)}
+    untold = set(map(id, _untold(prepared)))
+    return [owner for key, owner in owners.items() if key not in untold]
 
 
 def _owners(thing: Any) -> list[Any]:

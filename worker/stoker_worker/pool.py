@@ -12,6 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+import xxhash
+from msgspec import msgpack
+
 from stoker_protocol import channel, shared_memory
 from stoker_protocol.exits import cause_of_death, cut_lifeline
 from stoker_protocol.loop import Link, Loop
@@ -35,7 +38,7 @@ from stoker_protocol.messages import (
     Shipment,
     Spent,
 )
-from stoker_worker import note
+from stoker_worker import cache_header, note
 
 # How long a process gets to end in good order before it is killed.
 GRACE_SECONDS = 0.3
@@ -133,6 +136,13 @@ class Pool:
     def cache_bytes(self) -> int:
         return 0 if self._cache is None else os.fstat(self._cache).st_blocks * 512
 
+    def halt_cache(self, halted: bool) -> bool:
+        """Whether it has one."""
+        if self._cache is None or not (isinstance(self.verdict, Ready) and self.verdict.info.cached):
+            return False
+        cache_header.halt(self._cache, halted)
+        return True
+
     def _send(self, message: Fork | Kill | Load, fds: Sequence[int] = ()) -> None:
         if self._link:
             self._link.send(message, fds)
@@ -204,7 +214,7 @@ class Pool:
         cut_lifeline(self._lifeline)
         if self._on_ended is not None:
             self._end()
-        elif self._listener.shipped(self, shipment.digest):
+        elif self._listener.shipped(self, _digest_of(shipment.digest, shipment.launch)):
             self.launch(shipment.launch)
             self.load(fd)
         os.close(fd)
@@ -310,6 +320,13 @@ class Pool:
             self._process = None
         if self._on_ended is not None:
             self._on_ended()
+
+
+def _digest_of(pickle: str, launch: Launch) -> str:
+    """Equal pickles are other jobs in another environment, folder or import path."""
+    return xxhash.xxh3_128_hexdigest(
+        msgpack.encode((pickle, launch.path, launch.cwd, sorted(launch.env.items())))
+    )
 
 
 def _anonymous_bytes(pid: int | None) -> int:

@@ -25,6 +25,7 @@ from stoker.receiver.reusing import ReusingScheduler
 from stoker.receiver.scheduler import Scheduler
 from stoker.receiver.streams import StreamScheduler
 from stoker_protocol import shared_memory
+from stoker_protocol.drift import drift
 from stoker_protocol.messages import (
     Broken,
     Done,
@@ -89,6 +90,8 @@ class Intake:
     def from_worker(self, report: Report, fds: list[int]) -> None:
         scheduler = self.scheduler
         if isinstance(report, Ready):
+            if notice := drift(self._settings.variables, report.variables):
+                self._send(notice)
             self._ready(report.info)
         elif not isinstance(report, Done | Lost | Returned):
             self._send(report)

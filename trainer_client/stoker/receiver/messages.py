@@ -35,6 +35,7 @@ class Settings(Record):
     one_lap: bool = False  # a run of streams ends with its lap
     share: bool = False
     cached: bool = False  # as far as the trainer can see
+    variables: dict[str, str] = {}  # noqa: RUF012 (of its modules, if `share` has them imported afresh)
 
     @property
     def first_window(self) -> int:

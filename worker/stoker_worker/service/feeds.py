@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from stoker_protocol import wire
+from stoker_protocol.drift import drift
 from stoker_protocol.limits import MAX_BATCH_BYTES, MAX_BATCH_SIZE
 from stoker_protocol.messages import Done, Lost, Notice, Ready, Report, Returned, Task
 from stoker_protocol.orders import Read
@@ -131,11 +132,8 @@ class Feed:
             self._tell(
                 Notice(logging.WARNING, f"its libraries differ from the trainer's: {'; '.join(versions)}")
             )
-        if names := [name for name, value in ready.variables.items() if variables.get(name, value) != value]:
-            advice = "Modules are shipped as they are on disk: keep what is set at run time in the source"
-            self._tell(
-                Notice(logging.WARNING, f"{', '.join(names[:10])} differs from the trainer's. {advice}")
-            )
+        if notice := drift(variables, ready.variables):
+            self._tell(notice)
 
     def _tell(self, report: Report | wire.Sending, fds: Sequence[int] = ()) -> None:
         if isinstance(report, wire.Sending):

@@ -25,6 +25,9 @@ from stoker_worker.service.templates import Template, Templates, ids
 START_STATES = ("warm", "warming", "cold")
 EVICTION_REASONS = ("idle", "memory", "too_large", "replaced", "asked_for")
 _UNWANTED_SET_UP_SECONDS = 60.0
+# Caches stop growing while the jobs in use hold this share of the memory, so that none is ended for them.
+_CACHING_SHARE = 0.85
+_CRAMPED = "its cache takes no more samples while the worker's jobs hold nearly all of its --memory"
 _SET_UP_SECONDS = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0, 1200.0, 3600.0)
 
 
@@ -57,6 +60,7 @@ class WarmJob:
     sender: User | None = None
     payload_bytes: int = 0  # until it has been shipped
     size: int = 0  # its memory when it was last weighed
+    cramped: bool = False  # its cache has been halted at some time
 
     @property
     def id(self) -> int:
@@ -241,6 +245,9 @@ class Jobs:
         for job in self:
             job.size = job.memory()
         sizes = {job: job.size for job in self}
+        self._halt_caches(
+            sum(size for job, size in sizes.items() if job.users) > _CACHING_SHARE * self.memory
+        )
         largest = max(sizes, key=sizes.__getitem__, default=None)
         # Warm jobs do not make way for one that could not fit anyway.
         for job in (
@@ -260,6 +267,13 @@ class Jobs:
                     f"{self.memory >> 20:,} MiB for all its jobs. Raise its --memory, or load less"
                 )
             )
+
+    def _halt_caches(self, halted: bool) -> None:
+        for job in self:
+            if job.pool.halt_cache(halted) and halted and not job.cramped:
+                job.cramped = True
+                for user in list(job.users):
+                    user.notice(Notice(logging.WARNING, _CRAMPED))
 
     def _difference(self, new: Manifest) -> str:
         if any(old.digest() == new.digest() for old in self._history):
