@@ -1,6 +1,7 @@
 """The trainer's end of a data connection, against libzmq at the other."""
 
 import contextlib
+import os
 import random
 import select
 import socket
@@ -12,9 +13,13 @@ from coordination import PATIENCE
 from stoker.receiver.remote import zmtp
 from stoker.receiver.remote.frames import UNANNOUNCED, Arrived, Frames
 from stoker.receiver.remote.transfer import Transfer, row_stretches
+from stoker.receiver.remote.zmq_inlet import ZmqInlet
+from stoker_protocol import lanes
 from stoker_protocol.addresses import Place
+from stoker_protocol.loop import Loop
 from stoker_protocol.messages import Layout, Slot, Task
 from stoker_protocol.orders import Span
+from stoker_protocol.wire import Welcome
 from stoker_worker.service.outflow import Outflow
 from unit import simulation
 
@@ -110,3 +115,28 @@ def test_a_hang_up_is_seen_while_nothing_is_expected(closing):
     ends.worker.close(0)
     with pytest.raises(ConnectionError):
         ends.until(lambda step: False)
+
+
+def test_a_dial_ignores_an_event_left_over_from_its_descriptors_last_owner(closing, monkeypatch):
+    monkeypatch.setattr(lanes, "wanted", lambda: 0)
+    listener = closing(socket.create_server(("127.0.0.1", 0), backlog=0))
+    closing(socket.create_connection(listener.getsockname()))  # with the backlog full, a dial has to wait
+    assert select.select([listener], [], [], PATIENCE)[0]
+    place, welcome = Place(*listener.getsockname()), Welcome(1, "", "", "", 1, ticket=b"name:secret")
+    loop, problems, inlets = Loop(), [], []
+    post = loop.door()
+    closing(contextlib.ExitStack()).callback(os.close, loop._wake)
+    closing(loop._epoll)
+
+    def redial():
+        loop.forget(old)
+        os.close(old)
+        inlets.append(ZmqInlet(loop, print, problems.append, place, welcome))
+        assert inlets[0]._connection.fileno() == old
+
+    post(redial)
+    old = os.eventfd(1)  # readable in the same turn, after the post
+    loop.watch(old, print)
+    loop.run(lambda: bool(inlets))
+    inlets[0].close()
+    assert not problems

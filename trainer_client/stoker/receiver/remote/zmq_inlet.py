@@ -1,6 +1,7 @@
 """Reads ZeroMQ's data connection: in a lane if there are cores to spare, else on the main thread."""
 
 import functools
+import select
 import socket
 from collections.abc import Callable, Iterator
 
@@ -71,8 +72,9 @@ class ZmqInlet(Inlet):
         self._steps = self._frames.steps()
 
         def connected(events: int) -> None:
-            self._loop.watch(connection.fileno(), self._read)
-            self._read(events)
+            if events & select.EPOLLOUT:  # others may be left over from the descriptor's last owner
+                self._loop.watch(connection.fileno(), self._read)
+                self._read(events)
 
         self._loop.watch(connection.fileno(), connected, write=True)
 
