@@ -105,7 +105,8 @@ def test_a_job_that_outgrows_the_memory_is_counted(serve, connect, load):
     with pytest.raises(stoker.SourceError, match="memory"):
         list(load(Indexed(10**6, delay=SLOW), cluster=connect(worker)))
     found = scrape_when(worker, "job_evictions_total", bool)
-    assert found("job_evictions_total", reason="too_large") == found("job_evictions_total") == 1
+    ended = len(worker.events("job_failed"))  # one that got ready before it was weighed is set up again
+    assert found("job_evictions_total", reason="too_large") == found("job_evictions_total") == ended
     assert found("job_memory_limit_bytes") == 1 << 20
 
 
