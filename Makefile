@@ -74,6 +74,6 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Stoker needs Python 3.11 or later: set PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-%: pyproject.toml $(wildcard worker/stoker_worker/*.c) | $(BIN)/pip
+$(VENV)/.has-%: pyproject.toml $(wildcard */stoker_*/*.c) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@

@@ -11,18 +11,18 @@ from typing import Any
 import numpy
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PACKAGE = Path("worker/stoker_worker")
+SOURCES = "*/stoker_*/*.c"
 
 
 class Compile(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._folder = tempfile.TemporaryDirectory()
         in_place = version == "editable"
-        for source in sorted((self.root / PACKAGE).glob("*.c")):
+        for source in sorted(Path(self.root).glob(SOURCES)):
             name = source.stem + sysconfig.get_config_var("EXT_SUFFIX")
             library = source.with_name(name) if in_place else Path(self._folder.name, name)
             if self._compile(source, library) and not in_place:
-                build_data["force_include"][str(library)] = f"{PACKAGE.name}/{name}"
+                build_data["force_include"][str(library)] = f"{source.parent.name}/{name}"
                 build_data.update(pure_python=False, infer_tag=True)
 
     def _compile(self, source: Path, library: Path) -> bool:

@@ -13,6 +13,11 @@ from stoker_protocol.arrays import SCALAR_DTYPES, Array, is_numpy_scalar
 from stoker_protocol.packing import Pending
 from stoker_protocol.tree import Node, build, node_of, split
 
+try:
+    from stoker_protocol import _padding as compiled
+except ImportError:  # installed without a compiler
+    compiled = None  # type: ignore[assignment]
+
 
 class Padded(NamedTuple):
     """An array leaf under `collate="pad"`. Sample `i` fills `data[i]` up to `shapes[i]`; the rest is zero."""
@@ -42,6 +47,8 @@ _SAME_NESTING = (
 def collate(samples: Sequence[Any], how: str) -> Any:
     """Takes samples whose tensors are arrays already. Large arrays in the result are `Pending`."""
     first = samples[0]
+    if how == "pad" and compiled and type(first) is np.ndarray and (padded := _pad_alike(tuple(samples))):
+        return padded
     types: set[type] = set(map(type, samples))
     node = node_of(type(first))  # type: ignore[arg-type]
     if len(types) > 1:
@@ -117,10 +124,21 @@ def _collate_leaves(values: Sequence[Any], types: set[type], how: str) -> Any:
 
 def _integers(values: Sequence[int]) -> Array:
     """NumPy would round integers beyond int64 to floats, and hashes and ids are such integers."""
-    low, high = min(values), max(values)
-    if low >= -(2**63) and high < 2**63:
-        return np.array(values, np.int64)
-    return np.array(values, np.uint64 if low >= 0 and high < 2**64 else object)
+    try:
+        return np.fromiter(values, np.int64, len(values))
+    except OverflowError:
+        return np.array(values, np.uint64 if min(values) >= 0 and max(values) < 2**64 else object)
+
+
+def _pad_alike(arrays: tuple[Array, ...]) -> Padded | None:
+    """For arrays that differ only in length."""
+    if not (measured := compiled.measure(arrays)):
+        return None
+    (table, longest), first = measured, arrays[0]
+    shape = (len(arrays), longest, *first.shape[1:])
+    if not (nbytes := first.itemsize * math.prod(shape)):
+        return None
+    return Padded(Pending(shape, first.dtype, nbytes, functools.partial(compiled.pad_into, arrays)), table)
 
 
 def _pad(arrays: Sequence[Array], shapes: list[tuple[int, ...]]) -> Padded:

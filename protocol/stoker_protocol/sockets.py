@@ -7,9 +7,8 @@ from collections.abc import Callable
 import zmq
 from zmq.utils import z85
 
-from stoker_protocol import auth
+from stoker_protocol import auth, heap
 from stoker_protocol.loop import Loop
-from stoker_protocol.shared_memory import libc
 
 # A stranger can make a socket hold one frame of a handshake, so keep them small. Long packets are split.
 CONTROL_FRAME = 256 << 10
@@ -17,7 +16,6 @@ NOBLOCK = int(zmq.NOBLOCK)
 MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 FAILED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 _READS_A_TURN = 64
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _monitors = itertools.count()
 
@@ -25,10 +23,7 @@ Socket = zmq.Socket[bytes]
 
 
 def new_context(threads: int = 1) -> zmq.Context[Socket]:
-    # ZeroMQ allocates each frame. Left alone, malloc maps those afresh, and every page faults.
-    if mallopt := getattr(libc, "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+    heap.keep_freed_memory()  # ZeroMQ allocates each frame
     context: zmq.Context[Socket] = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 1 << 14)
     context.set(zmq.IO_THREADS, threads)

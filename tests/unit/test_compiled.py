@@ -1,6 +1,7 @@
 """The compiled loops against those in Python, and both against the collate that defines a batch."""
 
 import collections
+import contextlib
 import dataclasses
 import gc
 import importlib
@@ -16,11 +17,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import assert_same
 
-from stoker_protocol.collate import collate
+from stoker_protocol import collate as collating
+from stoker_protocol.collate import Mismatch, collate
 from stoker_protocol.layout import columns_of, layout_of
 from stoker_protocol.messages import Slot, Task
 from stoker_protocol.orders import Span
-from stoker_protocol.packing import pack, unpack
+from stoker_protocol.packing import Packed, pack, unpack
 from stoker_worker import copying
 from stoker_worker.generated_rows import GeneratedWriter
 from stoker_worker.note import ROW
@@ -172,8 +174,8 @@ def test_the_compiled_loops_keep_nothing(compiled):
     plain = {"a": (array.T, name), "b": [array.T]}
     before = [sys.getrefcount(each) for each in (array, name, sample, odd)]
     assert write(compiled, [sample, sample], [(0, 2)]) and not write(compiled, [sample, odd], [(0, 2)])
-    assert copying.copy_plain(plain | {"c": object()}) is None
-    copy = weakref.ref(copying.copy_plain(plain)[0]["b"][0])
+    assert copying.compiled.copy_plain(plain | {"c": object()}) is None
+    copy = weakref.ref(copying.compiled.copy_plain(plain)[0]["b"][0])
     gc.collect()
     assert copy() is None and before == [sys.getrefcount(each) for each in (array, name, sample, odd)]
 
@@ -183,15 +185,71 @@ def test_the_compiled_loops_keep_nothing(compiled):
 def test_a_plain_copy_is_the_copiers(compiled, make):
     sample = make(1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(copying, "copy_plain", None)
+        patch.setattr(copying, "compiled", None)
         expected = copying.Copier("stack", 1).take(sample)
     assert_same(copying.Copier("stack", 1).take(sample), expected)
 
 
 def test_a_plain_copy_shares_nothing(compiled):
     sample = {"a": ([np.zeros(3)], "text")}
-    copy, size = copying.copy_plain(sample)
+    copy, size = copying.compiled.copy_plain(sample)
     sample["a"][0].pop()[:] = 1
     assert_same((copy, size), ({"a": ([np.zeros(3)], "text")}, 24))
     sample["a"][0].append(sample)
-    assert copying.copy_plain(sample) is None
+    assert copying.compiled.copy_plain(sample) is None
+
+
+@pytest.mark.parametrize("with_c", [True, False])
+@pytest.mark.parametrize("odd", [np.zeros(9), Box(1), KeyError("three")])
+def test_plain_samples_are_taken_up_to_an_odd_one(compiled, monkeypatch, with_c, odd):
+    buffer, words, taken = np.zeros(1), note(), []
+
+    def get(key):
+        buffer[:] = key
+        if key == 3 and isinstance(odd, Exception):
+            raise odd
+        return odd if key == 3 else (buffer, key)
+
+    if not with_c:
+        monkeypatch.setattr(copying, "compiled", None)
+    copier, row = copying.Copier("pad", copying._EVIDENCE_BYTES // 4 // 64), 11
+    with contextlib.suppress(KeyError):
+        while (missed := copier.take_plain(get, range(row - 10, 6), row, words, taken))[0] is not odd:
+            taken.append(copier.take(missed[0]))
+            row = words[ROW] + 1
+    assert words[ROW] == 13
+    assert_same(taken, [(np.array([1.0]), 1), (np.array([2.0]), 2)])
+
+
+ragged = st.builds(
+    array_maker,
+    st.sampled_from(DTYPES),
+    st.sampled_from([(), (0,), (2,), (5,), (0, 2), (1, 2), (3, 2), (3, 3), (2, 0), (2, 2, 3), (4, 2, 3)]),
+    st.sampled_from(VIEWS),
+).map(lambda make: np.asarray(make(1)))
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(ragged, st.lists(st.integers(0, 5), min_size=1, max_size=3), st.lists(ragged, max_size=1))
+def test_compiled_padding_is_pythons(compiled, model, lengths, odd):
+    samples = [model[:length] if model.ndim else model for length in lengths] + odd
+
+    def padded():
+        try:
+            packed = Packed(collate(samples, "pad"))
+        except Mismatch as mismatch:
+            return mismatch.advice
+        packed.write(used := bytearray(b"\xaa" * packed.size))
+        return unpack(used)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(collating, "compiled", None)
+        expected = padded()
+    assert_same(padded(), expected)
+
+
+@pytest.mark.parametrize("out", [np.ones((2, 2)), np.ones((1, 3)), np.ones((2, 3), "f4"), np.ones(2)])
+def test_compiled_padding_stays_within_its_rows(compiled, out):
+    with pytest.raises(ValueError, match="do not fit"):
+        collating.compiled.pad_into((np.zeros(3), np.zeros(1)), out)
+    assert out.all()

@@ -67,7 +67,40 @@ static PyObject *copy_plain(PyObject *module, PyObject *sample) {
     return made ? Py_BuildValue("Nn", made, count.bytes) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-static PyMethodDef functions[] = {{"copy_plain", copy_plain, METH_O, NULL}, {NULL}};
+static PyObject *copy_each(PyObject *module, PyObject *args) {
+    PyObject *get, *keys, *key, *copies, *missed = NULL;
+    Py_ssize_t row, word, most, total = 0;
+    Py_buffer note;
+    if (!PyArg_ParseTuple(args, "OOnw*nO!n", &get, &keys, &row, &note, &word, &PyList_Type, &copies, &most))
+        return NULL;
+    if (word < 0 || word >= note.len / 8)
+        keys = PyErr_Format(PyExc_ValueError, "the note has no word %zd", word);
+    else
+        keys = PyObject_GetIter(keys);
+    for (; keys && !missed && !PyErr_Occurred() && (key = PyIter_Next(keys)); row++) {
+        ((volatile npy_int64 *)note.buf)[word] = row;
+        Count count = {0, 0};
+        PyObject *sample = PyObject_CallOneArg(get, key), *made = sample ? copy(sample, 0, &count) : NULL;
+        if (made && count.bytes <= most && PyList_Append(copies, made) == 0)
+            total += count.bytes;
+        else if (sample) {
+            PyErr_Clear(); /* Python copies it, and reports the lack of memory as Stoker's and not the callback's */
+            missed = PyTuple_Pack(1, sample);
+        }
+        Py_XDECREF(made);
+        Py_XDECREF(sample);
+        Py_DECREF(key);
+    }
+    Py_XDECREF(keys);
+    PyBuffer_Release(&note);
+    return PyErr_Occurred() ? NULL : Py_BuildValue("nN", total, missed ? missed : Py_NewRef(Py_None));
+}
+
+static PyMethodDef functions[] = {
+    {"copy_plain", copy_plain, METH_O, NULL},
+    {"copy_each", copy_each, METH_VARARGS, NULL},
+    {NULL},
+};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "stoker_worker._copying", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit__copying(void) {

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,12 @@ from stoker_protocol.limits import MAX_DEPTH, MAX_LEAVES
 from stoker_protocol.machine import largest_batch
 from stoker_protocol.packing import Packed, unpack
 from stoker_protocol.tree import Node, build, node_of, split
+from stoker_worker.note import ROW
 
-copy_plain: Callable[[Any], tuple[Any, int] | None] | None
 try:
-    from stoker_worker._copying import copy_plain
+    from stoker_worker import _copying as compiled
 except ImportError:  # installed without a compiler
-    copy_plain = None
+    compiled = None  # type: ignore[assignment]
 
 # Once a task has copied this much, its samples so far are taken to show the size of the whole batch.
 _EVIDENCE_BYTES = 1 << 30
@@ -73,7 +73,7 @@ class Copier:
     def take(self, sample: Any, *, copy: bool = True) -> Any:
         """Tensors become arrays, unless a function collates. Skip the copy only if no callback runs first."""
         self._count += 1
-        if copy and copy_plain and (plain := copy_plain(sample)):
+        if copy and compiled and (plain := compiled.copy_plain(sample)):
             sample, self._size = plain
             self._total += self._size
             if self._size * self._rows > _EVIDENCE_BYTES // 4 or self._total > _EVIDENCE_BYTES:
@@ -82,6 +82,22 @@ class Copier:
         self._size = self._leaves = 0
         self._copy = copy or self._for_function
         return self._take(sample, 0)
+
+    def take_plain(
+        self, get: Callable[[Any], Any], keys: Sequence[Any], start: int, note: memoryview, taken: list[Any]
+    ) -> tuple[Any] | None:
+        """Takes the samples of rows from `start` on, up to one that needs `take`, and returns that one.
+
+        Without the compiled loop, that is the first.
+        """
+        if not compiled:
+            note[ROW] = start
+            return (get(keys[0]),)
+        before, most = len(taken), _EVIDENCE_BYTES // 4 // self._rows
+        size, missed = compiled.copy_each(get, keys, start, note, ROW, taken, most)
+        self._count += len(taken) - before
+        self._total += size
+        return missed
 
     def _take(self, value: Any, depth: int) -> Any:
         cls: type = type(value)

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 
-from stoker_protocol import imported
+from stoker_protocol import heap, imported
 from stoker_protocol.channel import Channel
 from stoker_protocol.faults import fault_of
 from stoker_protocol.messages import Attach, Broken, Grown, Ready, Spent, Task, ToExecutor
@@ -22,6 +22,7 @@ def run(channel_fd: int, note_fd: int, cache_fd: int, prepare: Callable[[], setu
     words = note.Note(note_fd).words
     words[note.PID] = os.getpid()
     note.dump_stack_on_death(note_fd)
+    heap.keep_freed_memory()  # for the callback's arrays
     stage = "could not be set up:"
     try:
         prepared = prepare()

@@ -95,6 +95,8 @@ class Sampling:
                 )
             if self.writer:
                 low = self._fill(self.writer, get, low, high)
+            else:
+                low = self._gather(get, low, high)
             for row, key in enumerate(keys[low - first : high - first], low) if low < high else ():
                 if self._done.ended:
                     break
@@ -170,6 +172,24 @@ class Sampling:
         row = note[ROW] = writer.row(note)
         self.leave_rows(row)
         self._keep(miss[0], row, self._keys[row - first])
+        return row + 1
+
+    def _gather(self, get: Callable[[Any], Any], low: int, high: int) -> int:
+        """As `_fill`, on the slow path."""
+        first, before = self._task.first, len(self.samples)
+        keys = self._keys[low - first : high - first]
+        try:
+            try:
+                miss = self._copier.take_plain(get, keys, low, self._note, self.samples)
+            finally:
+                self.keys.extend(keys[: len(self.samples) - before])
+        except BaseException as error:
+            self._raised(error, row := self._note[ROW], get)
+            return row + 1
+        if miss is None:
+            return high
+        row = self._note[ROW]
+        self._keep(miss[0], row, keys[row - low])
         return row + 1
 
     def _keep(self, sample: Any, row: int, key: Any) -> None:

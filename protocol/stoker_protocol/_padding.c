@@ -1,0 +1,73 @@
+/* collate.py's commonest padding, compiled. _padding.pyi describes the interface. */
+#define PY_SSIZE_T_CLEAN
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <Python.h>
+#include <numpy/arrayobject.h>
+#include <string.h>
+
+static int is_plain(PyObject *value) {
+    PyArrayObject *array = (PyArrayObject *)value;
+    return PyArray_CheckExact(value) && PyArray_NDIM(array) && PyTypeNum_ISNUMBER(PyArray_TYPE(array)) &&
+           PyArray_ISNOTSWAPPED(array) && PyArray_IS_C_CONTIGUOUS(array);
+}
+
+/* Whether the value is like `model` without its first `skipped` axes, in all but its length. */
+static int is_like(PyObject *value, PyArrayObject *model, int skipped) {
+    PyArrayObject *array = (PyArrayObject *)value;
+    return is_plain(value) && PyArray_TYPE(array) == PyArray_TYPE(model) &&
+           PyArray_NDIM(array) == PyArray_NDIM(model) - skipped &&
+           !memcmp(PyArray_DIMS(array) + 1, PyArray_DIMS(model) + skipped + 1,
+                   (PyArray_NDIM(array) - 1) * sizeof(npy_intp));
+}
+
+static PyObject *measure(PyObject *module, PyObject *args) {
+    PyObject *arrays;
+    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &arrays))
+        return NULL;
+    if (!Py_SIZE(arrays) || !is_plain(PyTuple_GET_ITEM(arrays, 0)))
+        Py_RETURN_NONE;
+    PyArrayObject *first = (PyArrayObject *)PyTuple_GET_ITEM(arrays, 0);
+    npy_intp longest = 0, shape[] = {Py_SIZE(arrays), PyArray_NDIM(first)};
+    PyArrayObject *table = (PyArrayObject *)PyArray_SimpleNew(2, shape, NPY_INT64);
+    for (npy_intp row = 0; table && row < shape[0]; row++) {
+        PyObject *array = PyTuple_GET_ITEM(arrays, row);
+        if (!is_like(array, first, 0) || PyArray_NDIM(first) != shape[1]) {
+            Py_DECREF(table);
+            Py_RETURN_NONE;
+        }
+        for (int axis = 0; axis < shape[1]; axis++)
+            *(npy_int64 *)PyArray_GETPTR2(table, row, axis) = PyArray_DIM((PyArrayObject *)array, axis);
+        longest = Py_MAX(longest, PyArray_DIM((PyArrayObject *)array, 0));
+    }
+    return table ? Py_BuildValue("Nn", table, longest) : NULL;
+}
+
+static PyObject *pad_into(PyObject *module, PyObject *args) {
+    PyObject *arrays;
+    PyArrayObject *out;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &arrays, &PyArray_Type, &out))
+        return NULL;
+    int fits = is_plain((PyObject *)out) && PyArray_ISWRITEABLE(out) && PyArray_DIM(out, 0) == Py_SIZE(arrays);
+    for (Py_ssize_t row = 0; fits && row < Py_SIZE(arrays); row++) {
+        PyArrayObject *array = (PyArrayObject *)PyTuple_GET_ITEM(arrays, row);
+        npy_intp width = PyArray_NBYTES(out) / Py_SIZE(arrays);
+        if ((fits = is_like((PyObject *)array, out, 1) && PyArray_NBYTES(array) <= width)) {
+            char *place = PyArray_BYTES(out) + row * width;
+            memcpy(place, PyArray_DATA(array), PyArray_NBYTES(array));
+            memset(place + PyArray_NBYTES(array), 0, width - PyArray_NBYTES(array));
+        }
+    }
+    return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the arrays do not fit their rows");
+}
+
+static PyMethodDef functions[] = {
+    {"measure", measure, METH_VARARGS, NULL},
+    {"pad_into", pad_into, METH_VARARGS, NULL},
+    {NULL},
+};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "stoker_protocol._padding", NULL, -1, functions};
+
+PyMODINIT_FUNC PyInit__padding(void) {
+    import_array();
+    return PyModule_Create(&definition);
+}

@@ -1,0 +1,10 @@
+from typing import Any
+
+from stoker_protocol.arrays import Array
+
+def measure(arrays: tuple[Any, ...], /) -> tuple[Array, int] | None:
+    """Their shapes as a table, and the greatest length. None unless all are contiguous arrays of one native
+    type of number, and differ in nothing but their first axis."""
+
+def pad_into(arrays: tuple[Array, ...], out: Array, /) -> None:
+    """Copies each into its row, and fills the rest with zeros."""
