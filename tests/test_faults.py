@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import random
 import signal
 import sys
 import threading
@@ -285,3 +286,21 @@ def test_tiny_samples_keep_their_own_generators_and_indices(load):
     tiny = drawn(1000)
     assert (len(tiny), len(set(tiny))) == (100_499, 22)
     assert np.array_equal(tiny, drawn(250))
+
+
+@pytest.mark.parametrize("collate", ["stack", "list"])
+def test_a_generator_that_cannot_be_seeded_is_not_skipped_like_a_sample(load, collate):
+    class Brittle(random.Random):
+        uses = 0
+
+        def seed(self, *args):
+            if self.uses == 40:
+                raise OSError("worn out")
+
+    def sample(index):
+        brittle.uses += 1
+        return index
+
+    brittle = Brittle()
+    with pytest.raises(stoker.SampleError, match="worn out"):
+        list(load(Indexed(64, sample), 16, collate=collate, on_error="skip", workers=0))

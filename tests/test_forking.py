@@ -235,3 +235,17 @@ def test_executors_do_not_run_the_trainers_signal_handlers(script, journal):
     """)
     assert run.output() == "0 1 2 3"
     assert journal.count("checkpoint") == 0
+
+
+@pytest.mark.parametrize(("asked", "nicer"), [(None, 5), ("0", 0), ("7", 7)])
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_executors_give_way_to_the_trainer(load, start, asked, nicer):
+    own, env = os.nice(0), {} if asked is None else {"STOKER_NICE": asked}
+    assert list(load(Indexed(1, lambda _: os.nice(0)), None, start=start, env=env)) == [min(19, own + nicer)]
+    assert os.nice(0) == own
+
+
+def test_a_niceness_that_is_no_number_is_refused(load, monkeypatch):
+    monkeypatch.setenv("STOKER_NICE", "-1")
+    with pytest.raises(stoker.SourceError, match="STOKER_NICE must be a number from 0 to 19, not '-1'"):
+        list(load(Indexed(1)))

@@ -212,9 +212,9 @@ def test_plain_samples_are_taken_up_to_an_odd_one(compiled, monkeypatch, with_c,
 
     if not with_c:
         monkeypatch.setattr(copying, "compiled", None)
-    copier, row = copying.Copier("pad", copying._EVIDENCE_BYTES // 4 // 64), 11
+    copier, keys, row = copying.Copier("pad", copying._EVIDENCE_BYTES // 4 // 64), iter(range(1, 6)), 11
     with contextlib.suppress(KeyError):
-        while (missed := copier.take_plain(get, range(row - 10, 6), row, words, taken))[0] is not odd:
+        while (missed := copier.take_plain(get, keys, row, words, taken))[0] is not odd:
             taken.append(copier.take(missed[0]))
             row = words[ROW] + 1
     assert words[ROW] == 13

@@ -20,7 +20,7 @@ from stoker_protocol.channel import Channel, Hangup
 from stoker_protocol.messages import Broken, Launch, Pack, Shipment, ToTemplate
 from stoker_protocol.shipment import Pickled
 from stoker_protocol.sources import Job
-from stoker_worker import environment, inheritance, lifetime, native_threads, template
+from stoker_worker import environment, inheritance, lifetime, native_threads, priority, template
 
 _SLOW_PICKLE_SECONDS = 1.0
 
@@ -58,7 +58,8 @@ def _cuda_has_started() -> bool:
 def take(plan: JobPlan, fd: int) -> int | None:
     """Takes over `fd`, the channel to the receiver. Returns the fork's pid, if there is one."""
     if plan.start != "cluster":
-        plan = plan._replace(job=replace(plan.job, env=environment.for_job(plan.job.env)))
+        env = priority.defaults(os.environ) | environment.for_job(plan.job.env)
+        plan = plan._replace(job=replace(plan.job, env=env))
     with contextlib.ExitStack() as closing:
         server = closing.enter_context(contextlib.closing(Channel[Any](fd, ToTemplate | Pack)))
         if plan.start == "fork" or fork_is_safe():

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -84,7 +84,7 @@ class Copier:
         return self._take(sample, 0)
 
     def take_plain(
-        self, get: Callable[[Any], Any], keys: Sequence[Any], start: int, note: memoryview, taken: list[Any]
+        self, get: Callable[[Any], Any], keys: Iterator[Any], start: int, note: memoryview, taken: list[Any]
     ) -> tuple[Any] | None:
         """Takes the samples of rows from `start` on, up to one that needs `take`, and returns that one.
 
@@ -92,7 +92,7 @@ class Copier:
         """
         if not compiled:
             note[ROW] = start
-            return (get(keys[0]),)
+            return (get(next(keys)),)
         before, most = len(taken), _EVIDENCE_BYTES // 4 // self._rows
         size, missed = compiled.copy_each(get, keys, start, note, ROW, taken, most)
         self._count += len(taken) - before

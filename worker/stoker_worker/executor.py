@@ -9,7 +9,7 @@ from stoker_protocol.channel import Channel
 from stoker_protocol.faults import fault_of
 from stoker_protocol.messages import Attach, Broken, Grown, Ready, Spent, Task, ToExecutor
 from stoker_protocol.shared_memory import RingView
-from stoker_worker import note, setup
+from stoker_worker import note, priority, setup
 from stoker_worker.runner import Runner
 from stoker_worker.streams import UsedUp
 
@@ -25,6 +25,7 @@ def run(channel_fd: int, note_fd: int, cache_fd: int, prepare: Callable[[], setu
     heap.keep_freed_memory()  # for the callback's arrays
     stage = "could not be set up:"
     try:
+        priority.give_way()
         prepared = prepare()
         variables = imported.variables() if prepared.unpickled else {}
         stage = "has a worker_init that raised"

@@ -1,7 +1,8 @@
 """Calls the user's callback for a task's rows, with seeds, and deals with what it raises."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from stoker_protocol.faults import fault_of
@@ -9,7 +10,7 @@ from stoker_protocol.keys import keys_for, replacements
 from stoker_protocol.messages import IDLE, WHOLE_BATCH, Done, Fault, Kind, Task
 from stoker_protocol.orders import Read, segment_bounds
 from stoker_protocol.packing import pack
-from stoker_protocol.seeds import derive
+from stoker_protocol.seeds import derive, deriver
 from stoker_protocol.sources import Callback, Map, SampleInfo
 from stoker_worker.caching import Halves
 from stoker_worker.copying import Copier, Unfit
@@ -49,7 +50,7 @@ def seeds_of(task: Task, kind: Kind) -> Seeds:
         scope = order.stream
     else:
         scope = 0 if recipe.sharded and kind in (Kind.INDEXED, Kind.MAP) else recipe.rank
-    return lambda purpose, position: derive(purpose, recipe.seed, order.lap, scope, position)
+    return deriver(recipe.seed, order.lap, scope)
 
 
 def opening_seed(task: Task) -> int:
@@ -79,37 +80,12 @@ class Sampling:
         self.samples: list[Any] = []
 
     def one_by_one(self, get: Callable[[Any], Any] | None = None) -> None:
-        task, note, keys = self._task, self._note, self._keys
-        get = get or self._getter()
-        # A stream is seeded once a read, which its replay repeats.
-        bounds = (0, task.stop) if isinstance(task.order, Read) else segment_bounds(task.order.rows)
-        start, first = task.order.start, task.first
-        if self.halves:
-            bounds = first, task.stop
-        for segment in range(bounds.index(first), bounds.index(task.stop)):
-            low, high = bounds[segment : segment + 2]
-            opening = isinstance(task.order, Read) and not start
-            if not self.halves:
-                self._seeder.seed(
-                    self._seeds("segment", start + low), opening_seed(task) if opening else None
-                )
-            if self.writer:
-                low = self._fill(self.writer, get, low, high)
-            else:
-                low = self._gather(get, low, high)
-            for row, key in enumerate(keys[low - first : high - first], low) if low < high else ():
-                if self._done.ended:
-                    break
-                note[ROW] = row
-                try:
-                    sample = get(key)
-                except BaseException as error:
-                    self._raised(error, row, get)
-                else:
-                    self._keep(sample, row, key)
-            if self._done.ended:
-                break
-        note[ROW] = IDLE
+        get, row, stop = get or self._getter(), self._task.first, self._task.stop
+        # The loops draw from it, so each segment is seeded just before its first sample.
+        keys = itertools.chain.from_iterable(self._seeded_segments())
+        while row < stop and not self._done.ended:
+            row = self._fill(self.writer, get, keys, row) if self.writer else self._gather(get, keys, row)
+        self._note[ROW] = IDLE
 
     def all_at_once(self) -> Any:
         """What `__getitems__` returns. If it raises, the keys go through it one by one, to find the culprit,
@@ -157,39 +133,59 @@ class Sampling:
         keys: Sequence[Any] = source.keys  # type: ignore[assignment]
         return lambda position: source.fn(keys[position])
 
-    def _fill(self, writer: RowWriter, get: Callable[[Any], Any], low: int, high: int) -> int:
-        """Returns the first row that is still to be made."""
-        note, first = self._note, self._task.first
+    def _seeded_segments(self) -> Iterator[Sequence[Any]]:
+        """The keys of each."""
+        task, seed, seeds, keys = self._task, self._seeder.seed, self._seeds, self._keys
+        start, first = task.order.start, task.first
         try:
-            miss = writer.fill(get, self._keys[low - first : high - first], low, note)
+            if self.halves:
+                yield keys
+            elif isinstance(task.order, Read):  # a stream is seeded once a read, which its replay repeats
+                seed(seeds("segment", start), None if start else opening_seed(task))
+                yield keys
+            else:
+                bounds = segment_bounds(task.order.rows)
+                for low, high in itertools.pairwise(
+                    bounds[bounds.index(first) : bounds.index(task.stop) + 1]
+                ):
+                    self._note[ROW] = low
+                    seed(seeds("segment", start + low))
+                    yield keys[low - first : high - first]
+        except Exception as error:  # no sample's own, and so not to be forgiven
+            raise failure(error, task.row_at(first), keys[0]) from None
+
+    def _fill(self, writer: RowWriter, get: Callable[[Any], Any], keys: Iterator[Any], row: int) -> int:
+        """Returns the first row that is still to be made."""
+        note = self._note
+        try:
+            miss = writer.fill(get, keys, row, note)
         except BaseException as error:
             row = note[ROW] = writer.row(note)
             self.leave_rows(row)
             self._raised(error, row, get)
             return row + 1
         if miss is None:
-            return high
+            return self._task.stop
         row = note[ROW] = writer.row(note)
         self.leave_rows(row)
-        self._keep(miss[0], row, self._keys[row - first])
+        self._keep(miss[0], row, self._keys[row - self._task.first])
         return row + 1
 
-    def _gather(self, get: Callable[[Any], Any], low: int, high: int) -> int:
+    def _gather(self, get: Callable[[Any], Any], keys: Iterator[Any], row: int) -> int:
         """As `_fill`, on the slow path."""
-        first, before = self._task.first, len(self.samples)
-        keys = self._keys[low - first : high - first]
+        note, at, before = self._note, row - self._task.first, len(self.samples)
         try:
             try:
-                miss = self._copier.take_plain(get, keys, low, self._note, self.samples)
+                miss = self._copier.take_plain(get, keys, row, note, self.samples)
             finally:
-                self.keys.extend(keys[: len(self.samples) - before])
+                self.keys.extend(self._keys[at : at + len(self.samples) - before])
         except BaseException as error:
-            self._raised(error, row := self._note[ROW], get)
+            self._raised(error, row := note[ROW], get)
             return row + 1
         if miss is None:
-            return high
-        row = self._note[ROW]
-        self._keep(miss[0], row, keys[row - low])
+            return self._task.stop
+        row = note[ROW]
+        self._keep(miss[0], row, self._keys[row - self._task.first])
         return row + 1
 
     def _keep(self, sample: Any, row: int, key: Any) -> None:
@@ -202,6 +198,8 @@ class Sampling:
 
     def _raised(self, error: BaseException, row: int, get: Callable[[Any], Any]) -> None:
         task, info = self._task, self._prepared.info
+        if isinstance(error, Failure):
+            raise error
         if isinstance(error, StopIteration) and info.kind in (Kind.CALLBACK, Kind.STREAMS):
             self._done.ended = True
             return

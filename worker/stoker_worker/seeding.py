@@ -1,5 +1,6 @@
 """Seeds every generator that a callback may draw from."""
 
+import _random
 import contextlib
 import functools
 import random
@@ -60,8 +61,16 @@ class Seeder:
                 generator.restore(state)
 
 
+def _seed_plainly(generator: Any, seed: int) -> None:
+    """What `Random.seed` comes to for an int, at four fifths of the time."""
+    _random.Random.seed(generator, seed)
+    generator.gauss_next = None
+
+
 def _generator(value: Any) -> _Generator | None:
     cls = type(value)
+    if cls is random.Random and "seed" not in vars(value):
+        return _Generator(functools.partial(_seed_plainly, value), 0, value.getstate, value.setstate)
     if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
         return _Generator(value.seed, 0, value.getstate, value.setstate)
     if issubclass(cls, np.random.RandomState):
