@@ -142,7 +142,8 @@ def _fork(plan: JobPlan, server: Channel[Any]) -> int:
     # The trainer's handlers must not run in the child, before it has dropped them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        with classes.census() if plan.start == "fork" else contextlib.nullcontext({}) as census:
+        with contextlib.ExitStack() as stack:
+            census = stack.enter_context(classes.census()) if plan.start == "fork" else {}
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", r".*\bfork\(\)", DeprecationWarning)
                 pid = os.fork()

@@ -145,9 +145,8 @@ class Sampling:
                 yield keys
             else:
                 bounds = segment_bounds(task.order.rows)
-                for low, high in itertools.pairwise(
-                    bounds[bounds.index(first) : bounds.index(task.stop) + 1]
-                ):
+                own = bounds[bounds.index(first) : bounds.index(task.stop) + 1]
+                for low, high in itertools.pairwise(own):
                     self._note[ROW] = low
                     seed(seeds("segment", start + low))
                     yield keys[low - first : high - first]
