@@ -1,12 +1,13 @@
 # `make run` streams photographs; `make run DIR=path` your own. `make test` runs the tests but for
-# those that train or benchmark, which `make test-long` runs. `make test-ucx` repeats the transport's over UCX.
+# those that train, profile or benchmark, which `make test-long` runs. `make test-ucx` repeats the transport's over UCX.
 # `make e2e` tests the images and the chart on the Kubernetes cluster that KUBECONFIG names.
 # `make race` measures Stoker beside its peers. `make soak` runs trainers under random faults for 20 minutes.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
-LONG := tests/frameworks/test_frameworks.py tests/test_examples.py tests/test_benchmarks.py tests/test_race.py
+LONG := tests/frameworks/test_frameworks.py tests/test_examples.py $(wildcard tests/test_profile*.py)
+LONG += tests/test_benchmarks.py tests/test_race.py tests/test_soak.py
 
 # DIR reaches the script through the environment and unexpanded, so that no file name is read as a command.
 override DIR := $(value DIR)
