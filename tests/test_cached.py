@@ -209,6 +209,21 @@ def test_errors_are_not_cached(load, journal, on_error):
     assert flat(loader) == [0, 1, 2, 3]
 
 
+def test_a_replacement_does_not_repeat_the_draw_that_failed(load):
+    def crop(index):
+        if (draw := random.random()) < 0.3:
+            raise ValueError("the crop is empty")
+        return index, draw
+
+    def batches(**caching):
+        loader = load(stoker.Cached(Indexed(20), crop, **caching), 20, workers=0, on_error="replace")
+        return epochs(loader, 2), loader.stats()["replaced"]
+
+    (kept, replaced), (made, _) = batches(), batches(memory=NO_ROOM)
+    assert replaced
+    assert_same(kept, made)
+
+
 @pytest.mark.parametrize("half", [0, 1])
 def test_an_error_in_either_half_names_its_sample(load, half):
     halves = [int, int]

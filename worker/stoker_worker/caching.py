@@ -9,6 +9,7 @@ from stoker_protocol.messages import Reuse
 from stoker_protocol.naming import Nameless, name_of_key
 from stoker_protocol.packing import Packed, unpack
 from stoker_protocol.randomness import sampling
+from stoker_protocol.seeds import derive
 from stoker_worker.cache import Cache, blank
 from stoker_worker.copying import Unfit
 from stoker_worker.seeding import Seeder
@@ -32,6 +33,8 @@ class Halves:
         self._seeder = seeder
         self._sample_seed = sample_seed
         self._keep = keep
+        self._place: int | None = None  # the sample's seed at the last call of `then`
+        self._retries = 0
 
     def sample(self, first_half: Callable[[Any], Any], key: Any) -> Any:
         """A miss is unpacked like a hit, so that `then` gets the same types, and a copy of its own."""
@@ -48,8 +51,15 @@ class Halves:
         sample = unpack(memory)
         if self._then is None:
             return sample
-        self._seeder.seed(self._sample_seed())
+        self._seeder.seed(self._seed_for_then())
         return self._then(sample)
+
+    def _seed_for_then(self) -> int:
+        """A replacement draws anew, or a draw that made `then` fail would fail every one."""
+        place = self._sample_seed()
+        self._retries = self._retries + 1 if place == self._place else 0
+        self._place = place
+        return derive("then", place, self._retries) if self._retries else place
 
     def _make(self, first_half: Callable[[Any], Any], key: Any, name: bytes) -> Array:
         seed = int.from_bytes(name[8:], "little")
