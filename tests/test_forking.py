@@ -245,6 +245,24 @@ def test_executors_give_way_to_the_trainer(load, start, asked, nicer):
     assert os.nice(0) == own
 
 
+def test_a_session_that_linux_will_not_lower_yet_is_lowered_later(load, monkeypatch):
+    class Session:
+        niceness, writes = "0", 0
+
+        def read_text(self):
+            return f"/autogroup-1 nice {self.niceness}\n"
+
+        def write_text(self, text):
+            self.writes += 1
+            if self.writes == 1:
+                raise BlockingIOError
+            self.niceness = text
+
+    monkeypatch.setattr("stoker_worker.priority._SESSION", session := Session())
+    source = Indexed(8, lambda _: (session.niceness, session.writes))
+    assert list(load(source, None, start="fork", workers=1, prefetch=1))[-1] == ("5", 2)
+
+
 def test_a_niceness_that_is_no_number_is_refused(load, monkeypatch):
     monkeypatch.setenv("STOKER_NICE", "-1")
     with pytest.raises(stoker.SourceError, match="STOKER_NICE must be a number from 0 to 19, not '-1'"):

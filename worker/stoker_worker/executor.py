@@ -25,7 +25,7 @@ def run(channel_fd: int, note_fd: int, cache_fd: int, prepare: Callable[[], setu
     heap.keep_freed_memory()  # for the callback's arrays
     stage = "could not be set up:"
     try:
-        priority.give_way()
+        niceness_due = priority.give_way()
         prepared = prepare()
         variables = imported.variables() if prepared.unpickled else {}
         stage = "has a worker_init that raised"
@@ -58,6 +58,7 @@ def run(channel_fd: int, note_fd: int, cache_fd: int, prepare: Callable[[], setu
             else:
                 runner.forget(message.feed)
                 rings.pop(message.feed).close()
+        niceness_due = priority.lower_session(niceness_due)
         if (growth := scale.growth_if_due()) is not None:
             server.send(Grown(growth))
 
