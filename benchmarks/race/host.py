@@ -23,18 +23,20 @@ import psutil
 
 from benchmarks import pool, runner
 from benchmarks.race import trial
-from benchmarks.race.contestants import CONTESTANTS
+from benchmarks.race.contestants import CONTESTANTS, STOKER
 from benchmarks.race.workloads import WORKLOADS
 from benchmarks.tree import Tree
 
 TIMEOUT_SECONDS = 120
+# Or large samples fault their pages in anew. Stoker's executors see to that by themselves.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 class Host:
     def __init__(self, contestant: str, folder: Path, wrapper: Sequence[str] = ()) -> None:
         """The process works in `folder`."""
         self._log = folder / f"{contestant}.log"
-        env = runner.environment()
+        env = runner.environment() | ({} if contestant == STOKER else KEEP_FREED_MEMORY)
         paths = [runner.ROOT, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
         with self._log.open("ab") as log:

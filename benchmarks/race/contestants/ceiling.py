@@ -9,7 +9,6 @@ slow sample among the first, so there the workers are bare threads that take the
 distance ahead. Start-up has no ceiling.
 """
 
-import ctypes
 import gc
 import itertools
 import multiprocessing
@@ -28,7 +27,6 @@ from benchmarks.trainer import touch
 from benchmarks.tree import Tree
 
 TITLE, PACKAGE, IMPORTS = "Ceiling", "numpy", ()
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def variants(workload: Workload) -> list[str]:
@@ -67,9 +65,6 @@ def trial(workload: Workload, seconds: float, tree: Tree) -> Values:
 
 def work(source: Any, workload: Workload, seconds: float, together: Any, results: Any, stop: Any) -> None:
     gc.disable()
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # so that no sample faults its pages in anew
-        mallopt(M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(M_TRIM_THRESHOLD, 256 << 20)
     slots, number, size = Slots(2), -1, 0
     batches, batch = Batches(source, workload, slots.empty), []
 
