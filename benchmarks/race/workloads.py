@@ -1,6 +1,7 @@
 """What the contestants race on, and what limits each workload, which fixes its target beforehand."""
 
 import functools
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -63,6 +64,19 @@ class Paths(sources.Strings):
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
         return np.frombuffer(self.items[index].encode(), np.uint8).copy(), index
+
+
+class NiceJpeg(sources.Jpeg):
+    """Has any contestant's worker processes give way to the trainer, as Stoker's do by default."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._trainer, self._niceness = os.getpid(), os.nice(0) + 5
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        if os.getpid() != self._trainer:
+            os.nice(max(0, self._niceness - os.nice(0)))
+        return super().__getitem__(index)
 
 
 def wait_for_gpu() -> None:
@@ -141,7 +155,7 @@ _ALL = (
     Workload(
         "training",
         "Training loop",
-        sources.Jpeg,
+        NiceJpeg,
         8 * machine.usable_cores(),
         collates.by_rows,
         "step",
