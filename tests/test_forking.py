@@ -126,6 +126,17 @@ def test_executors_that_dirty_too_much_are_replaced_but_not_one_with_a_stream(lo
     assert indexed.stats()["restarts"] == 0
 
 
+def test_memory_that_the_callback_has_freed_is_not_growth(load, monkeypatch):
+    monkeypatch.setenv("STOKER_EXECUTOR_MEMORY", str(32 << 20))
+
+    def sample(index):
+        scratch = [b"x" * (16 << 20) for _ in range(5)]
+        time.sleep(0.05)
+        return os.getpid(), len(scratch)
+
+    assert len({pid for pid, _ in load(Indexed(30, sample), None, workers=1)}) == 1
+
+
 def test_set_ups_objects_are_frozen_and_the_collector_still_runs(load):
     def build():
         made_in_set_up = [[]]

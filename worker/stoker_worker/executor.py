@@ -74,11 +74,12 @@ class _Scale:
         return self._weigh() - self._empty if time.monotonic() >= self._due else None
 
     def _weigh(self) -> int:
-        """Bytes of anonymous memory, with shared pages counted by their share."""
+        """Bytes of anonymous memory in use, with shared pages counted by their share."""
         started = time.thread_time()
         try:
             with open("/proc/self/smaps_rollup") as lines:
                 size = sum(int(line.split()[1]) << 10 for line in lines if line.startswith("Pss_Anon:"))
+            size -= heap.kept_bytes()
         except OSError:
             size = 0
         self._due = time.monotonic() + max(_WEIGH_SECONDS, (time.thread_time() - started) / _WEIGH_SHARE)
