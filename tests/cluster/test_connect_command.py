@@ -84,6 +84,7 @@ def test_a_token_that_will_not_do(pod, token, advice):
 def test_a_data_port_behind_a_firewall(pod, closing):
     report = complaint(closing(Proxy(pod, data=False)).address)
     assert "data port" in report
+    assert "Connection refused" in report
     assert str(pod.listening["data_port"]) in report
 
 

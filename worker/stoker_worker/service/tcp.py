@@ -53,6 +53,7 @@ class TcpListener:
         for token in tokens:
             self.control.socket.curve_secretkey = sockets.curve_keys(token, b"worker")[1]
             self.place = _bind(self.control.socket, place, shared=len(tokens) > 1)
+        # The receiver's own ZMTP reads single frames: no heartbeats and no multipart messages on this socket.
         self.data.socket.plain_server = True
         self.data_port = _bind(self.data.socket, Place(place.host, data_port), shared=False).port or 0
 

@@ -23,6 +23,7 @@ class Inlet(abc.ABC):
     ) -> None:
         self.progress_at = 0.0  # of the transfers that are under way
         self.frame_seconds = 0.0  # what a frame has lately taken at most
+        self.failure = ""  # why it broke, in the transport's words
         self._post_back: Post = loop.door()
         self._acknowledge = acknowledge
         self._broke = broke

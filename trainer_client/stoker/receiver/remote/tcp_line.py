@@ -218,8 +218,9 @@ class TcpLine:
         )
 
     def _no_data(self, welcome: wire.Welcome) -> Problem:
+        reason = (self.inlet and self.inlet.failure) or "timed out"
         return Problem(
-            f"answers, but its data port {welcome.data_port} cannot be reached: "
+            f"answers, but its data port {welcome.data_port} cannot be reached ({reason}): "
             "fix that port with --data-port, and open it in the firewall"
         )
 

@@ -25,7 +25,6 @@ class UcxInlet(Inlet):
     ) -> None:
         super().__init__(loop, acknowledge, broke)
         self.link = UcxLink(loop, self._link_failed)
-        self.failure = ""  # in UCX's words
         # The lane's:
         self._transfers: deque[Transfer] = deque()
         self._posted = 0

@@ -33,7 +33,7 @@ class ZmqInlet(Inlet):
         super().__init__(loop, acknowledge, broke)
         self._lane = lanes.take(loop) if lanes.wanted() else None
         self._post: Post = self._lane.post if self._lane else _at_once
-        self._tell = self._post_back  # never at once
+        self._post_later = self._post_back
         if self._lane is None:
             self._post_back = _at_once
         # The reading thread's:
@@ -65,8 +65,8 @@ class ZmqInlet(Inlet):
     def _connect(self, place: Place, welcome: Welcome) -> None:
         try:
             connection = self._connection = zmtp.dial(place)
-        except OSError:
-            self._tell(self._hung_up)
+        except OSError as error:
+            self._post_later(functools.partial(self._hung_up, error))
             return
         self._frames = Frames(connection, welcome.ticket, welcome.key)
         self._steps = self._frames.steps()
@@ -81,9 +81,9 @@ class ZmqInlet(Inlet):
     def _read(self, events: int) -> None:
         try:
             step = next(self._steps)
-        except OSError:
+        except OSError as error:
             self._disconnect()
-            self._post_back(self._hung_up)
+            self._post_back(functools.partial(self._hung_up, error))
         except ValueError as error:
             self._disconnect()
             self._post_back(functools.partial(self._distrust, error))
@@ -112,7 +112,8 @@ class ZmqInlet(Inlet):
             del self._frames
             self._steps = iter(())
 
-    def _hung_up(self) -> None:
+    def _hung_up(self, error: OSError) -> None:
+        self.failure = error.strerror or str(error)
         self._fail(Problem("hung up"))
 
 
