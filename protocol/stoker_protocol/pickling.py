@@ -19,7 +19,7 @@ import numpy as np
 from stoker_protocol import holdings, origins
 from stoker_protocol.arrays import Array, as_array, as_tensor, is_tensor
 from stoker_protocol.code import imported_names
-from stoker_protocol.sources import restores_state
+from stoker_protocol.traits import restores_state
 
 _OUT_OF_BAND = 64 << 10
 _CACHED: Any = type(functools.cache(id))

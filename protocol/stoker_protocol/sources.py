@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -10,6 +10,7 @@ from stoker_protocol import arguments
 from stoker_protocol.adapting import Adapter
 from stoker_protocol.limits import MAX_STREAMS
 from stoker_protocol.messages import Kind, SourceInfo
+from stoker_protocol.traits import is_generator_function, is_iterable, takes_whole_batches
 
 COLLATES = ("stack", "pad", "list", "concat")
 
@@ -206,21 +207,6 @@ def check_cacheable(info: SourceInfo) -> None:
         )
 
 
-def is_iterable(value: Any) -> bool:
-    return isinstance(value, Iterable) or hasattr(type(value), "__getitem__")
-
-
-def is_one_shot(value: Any) -> bool:
-    """Whether it is an iterator that cannot start again. One with its own `__iter__` may reset there."""
-    return isinstance(value, Iterator) and not inspect.isfunction(type(value).__iter__)
-
-
-def is_generator_function(value: Any) -> bool:
-    if not callable(value):
-        return False
-    return any(map(inspect.isgeneratorfunction, (value, inspect.unwrap(value), type(value).__call__)))
-
-
 def callback_of(source: Any) -> Any:
     """The user's own object inside a source."""
     source = uncached(source)
@@ -236,28 +222,6 @@ def name_of(source: Any) -> str:
     if isinstance(thing, Adapter):
         return thing.name
     return str(thing.__name__ if inspect.isroutine(thing) or inspect.isclass(thing) else type(thing).__name__)
-
-
-def restores_state(thing: Any) -> bool:
-    """Whether it may keep its set-up in `__setstate__`. That of a data container only copies the data."""
-    method = getattr(type(thing.__self__ if inspect.ismethod(thing) else thing), "__setstate__", None)
-    return inspect.isfunction(method) and not method.__module__.startswith(
-        ("numpy.", "pandas.", "torch._tensor")
-    )
-
-
-def wrapped_by(source: Any) -> list[Any]:
-    """The datasets inside torch's Subset or ConcatDataset, which pass on nothing but keys."""
-    if type(source).__module__ != "torch.utils.data.dataset":
-        return []
-    return [source.dataset] if type(source).__name__ == "Subset" else list(getattr(source, "datasets", ()))
-
-
-def takes_whole_batches(source: Any) -> bool:
-    """A Subset has `__getitems__` whether or not its dataset does."""
-    return callable(getattr(source, "__getitems__", None)) and all(
-        map(takes_whole_batches, wrapped_by(source))
-    )
 
 
 def describe(source: Any, *, measure: bool = True) -> SourceInfo:

@@ -10,7 +10,7 @@ from stoker.cluster import Cluster
 from stoker.outputs import output_for
 from stoker.receiver.messages import Settings
 from stoker.target import target_of
-from stoker_protocol import arguments, machine, sources
+from stoker_protocol import arguments, machine, sources, traits
 from stoker_protocol.arguments import show
 from stoker_protocol.limits import MAX_BATCH_SIZE, MAX_WORKERS
 from stoker_protocol.offering import variables_for
@@ -141,7 +141,7 @@ class Options:
         for name, sampler in (("sampler", self.sampler), ("batch_sampler", self.batch_sampler)):
             if sampler is None:
                 continue
-            if isinstance(sampler, str | bytes) or not sources.is_iterable(sampler):
+            if isinstance(sampler, str | bytes) or not traits.is_iterable(sampler):
                 raise TypeError(f"{name} must be an iterable of keys, not {show(sampler)}")
             if self.shuffle:
                 raise ValueError(f"shuffle=True conflicts with {name}, which sets the order itself")

@@ -8,7 +8,7 @@ from stoker.receiver import plans, rules, steps
 from stoker.receiver.messages import Cursor
 from stoker.state import Origin
 from stoker.supplier import Supplier
-from stoker_protocol import sources
+from stoker_protocol import sources, traits
 from stoker_protocol.messages import Kind, SourceInfo
 
 
@@ -19,7 +19,7 @@ class Outline:
         self._options = options
         source = options.source
         self._guess: SourceInfo | None = None
-        self.certain = not isinstance(source, sources.Factory) and not sources.restores_state(source)
+        self.certain = not isinstance(source, sources.Factory) and not traits.restores_state(source)
         if isinstance(source, sources.Factory):
             self.settings = options.settings(source.length)
         else:

@@ -20,7 +20,7 @@ from stoker_protocol.limits import MAX_BATCH_SIZE
 from stoker_protocol.orders import Keys
 from stoker_protocol.packing import pack
 from stoker_protocol.seeds import derive
-from stoker_protocol.sources import is_iterable, is_one_shot
+from stoker_protocol.traits import is_iterable, is_one_shot
 
 _DIGESTED = 64  # enough of a lap's first keys to tell another order
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from stoker_protocol.arrays import Array
 from stoker_protocol.code import all_names
-from stoker_protocol.sources import wrapped_by
+from stoker_protocol.traits import wrapped_by
 from stoker_worker.copying import Unfit
 from stoker_worker.setup import Prepared
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import structs
 
-from stoker_protocol import sources
+from stoker_protocol import sources, traits
 from stoker_protocol.messages import Kind, SourceInfo
 from stoker_protocol.randomness import sampling
 from stoker_protocol.seeds import derive
@@ -43,7 +43,7 @@ class WithRunner:
 
 def has_set_up(source: Any) -> bool:
     """Whether `prepare` runs more of the user's code for a forked source than `len`."""
-    return isinstance(source, Factory) or sources.restores_state(sources.callback_of(source))
+    return isinstance(source, Factory) or traits.restores_state(sources.callback_of(source))
 
 
 def prepare(job: Job, *, unpickled: bool) -> Prepared:
@@ -108,13 +108,13 @@ def target_of(factory: Factory) -> Callable[..., Any]:
 
 
 def _mapped(keys: Any, fn: Callable[[Any], Any], index: int, count: int) -> Iterable[Any]:
-    return (fn(key) for key in (keys if sources.is_iterable(keys) else keys()))
+    return (fn(key) for key in (keys if traits.is_iterable(keys) else keys()))
 
 
 def _restored(job: Job) -> Job:
     """Takes the user's object through `__getstate__` and `__setstate__`, with no pickle in between."""
     source, thing = job.source, sources.callback_of(job.source)
-    if not sources.restores_state(thing):
+    if not traits.restores_state(thing):
         return job
     original = thing.__self__ if inspect.ismethod(thing) else thing
     restored = _restored_copy(original)

@@ -12,7 +12,8 @@ from stoker_protocol.adapting import Verbatim
 from stoker_protocol.arrays import IMMUTABLE, as_array, is_numpy_scalar
 from stoker_protocol.limits import MAX_DEPTH
 from stoker_protocol.orders import Mark, Read
-from stoker_protocol.sources import Streams, is_iterable, is_one_shot
+from stoker_protocol.sources import Streams
+from stoker_protocol.traits import is_iterable, is_one_shot
 from stoker_protocol.tree import node_of, split
 from stoker_worker.copying import Unfit
 

@@ -20,7 +20,7 @@ from stoker.profiling.logbooks import LocalBook, RemoteBook
 from stoker.profiling.request import Request
 from stoker.profiling.spans import FRESH, HERE, Log
 from stoker.target import Target
-from stoker_protocol import origins, sources
+from stoker_protocol import origins, traits
 from stoker_protocol.errors import ClusterError, SourceError, StokerError
 from stoker_protocol.packing import pack, unpack
 from stoker_protocol.sources import Cached, Factory, Job, Map
@@ -103,7 +103,7 @@ class Session:
             return source
         plan, forks = self._plan(self._books), snapshot.fork_is_safe()
         shipped_keys = isinstance(source, Map) and (self.request.cluster or not forks)
-        if shipped_keys and not forks and sources.is_one_shot(source.keys):
+        if shipped_keys and not forks and traits.is_one_shot(source.keys):
             raise SourceError("the Map's keys are an iterator, which a profile would use up: pass a list")
 
         def weigh() -> None:

@@ -15,7 +15,8 @@ from stoker.ranks import of_torch
 from stoker.torch import collation, datapipes, sources
 from stoker.torch.keys import Keys
 from stoker_protocol import holdings
-from stoker_protocol.sources import AdaptedStreams, takes_whole_batches
+from stoker_protocol.sources import AdaptedStreams
+from stoker_protocol.traits import takes_whole_batches
 
 if TYPE_CHECKING:
     from stoker.torch.epoch import Epoch

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Sized
 from typing import Any
 
-from stoker_protocol import sources
+from stoker_protocol import sources, traits
 from stoker_protocol.exits import cause_of_death
 from stoker_protocol.faults import clipped
 from stoker_protocol.sources import Factory, Map
@@ -29,7 +29,7 @@ def is_builder(thing: Any) -> bool:
     """Whether it is a class or function that builds a source, and not one itself."""
     if isinstance(thing, type):
         return True
-    return callable(thing) and not sources.is_iterable(thing) and not sources.is_generator_function(thing)
+    return callable(thing) and not traits.is_iterable(thing) and not traits.is_generator_function(thing)
 
 
 def describe(recorder: Recorder, source: Any, length: int | None, *, factory: bool) -> None:
@@ -46,7 +46,7 @@ def first_keys(recorder: Recorder, source: Map, count: int, seconds: float) -> l
     recorder.begin(Work.KEYS)
     try:
         keys: Any = source.keys
-        for key in itertools.islice(keys if sources.is_iterable(keys) else keys(), count):
+        for key in itertools.islice(keys if traits.is_iterable(keys) else keys(), count):
             drawn.append(key.copy() if type(key) in (dict, list) else key)
             if time.monotonic() > deadline:
                 break

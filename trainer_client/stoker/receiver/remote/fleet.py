@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from stoker.receiver.intake import Intake, Worker
 from stoker.receiver.messages import Remote, Settings, ToTrainer, Waiting
+from stoker.receiver.remote.arrivals import Arrivals
 from stoker.receiver.remote.blame import blamed
 from stoker.receiver.remote.homing import CANNOT_SHARE, LOCAL, MOST_HOMES, homes_among
 from stoker.receiver.remote.members import Members
@@ -17,8 +18,8 @@ from stoker.receiver.remote.pod import Pod
 from stoker.receiver.remote.pulse import Pulse
 from stoker.receiver.remote.roster import Roster
 from stoker.receiver.remote.router import Assignment, Router
-from stoker.receiver.remote.transfer import Stretch, Transfer, row_stretches, size_of
-from stoker_protocol import sealing, wire
+from stoker.receiver.remote.transfer import Transfer
+from stoker_protocol import wire
 from stoker_protocol.addresses import Place
 from stoker_protocol.labels import label
 from stoker_protocol.loop import Loop
@@ -74,7 +75,9 @@ class Fleet:
             self._roster.size = MOST_HOMES
         self._cancelled: set[int] = set()  # tasks on direct pods
         self._deaths: Counter[int] = Counter()
-        self._arriving: dict[int, tuple[Pod, Transfer]] = {}  # by task
+        self._arrivals = Arrivals(
+            self.intake, self._ring, self._router, self._settings.largest_batch, self._finished, advance_soon
+        )
         self._logged_ways: set[str] = set()
         self._over = False
         parcel.listeners.append(self._parcel_changed)
@@ -100,7 +103,7 @@ class Fleet:
             if scheduler is None:
                 return
             for each in abandoned:
-                self._fence(each.task)
+                self._arrivals.fence(each.task)
                 self._cancelled.discard(each.task)
                 scheduler.abandoned(each.task, unsafe=each.unsafe, parts_lost=each.parts_lost)
             for pod in router.forget(scheduler.oldest_number):
@@ -118,7 +121,7 @@ class Fleet:
             self.parcel.listeners.remove(self._parcel_changed)
         self._report_waiting()
         self._over, self._router = True, Router()
-        self._fence(*self._arriving)
+        self._arrivals.close()
         self.intake.file.drop_windows()
         for pod, lease in self._roster.leases.items():
             pod.close_feed(lease.feed)
@@ -133,7 +136,7 @@ class Fleet:
 
     def cancel(self, feed: int) -> None:
         returned = self._router.cancel()
-        self._fence(*self._arriving)
+        self._arrivals.fence_all()
         for task in returned:
             self.intake.from_worker(Returned(task), [])
         self._cancelled.update(self._router.tasks())
@@ -201,7 +204,7 @@ class Fleet:
                 self._ready(pod, report)
             case Broken() if isinstance(pod, Pod):
                 router.remove(pod)
-                self._fence(*self._arriving)
+                self._arrivals.fence_all()
                 self._roster.broken(pod, report.fault)
                 self._judge()
             case Broken():
@@ -213,71 +216,15 @@ class Fleet:
         self._advance_soon()
 
     def sending(self, pod: Pod, sending: wire.Sending) -> Transfer | None:
-        done, router, file = sending.done, self._router, self.intake.file
-        task = self._answered(pod, done.task)
+        task = self._answered(pod, sending.done.task)
         self._advance_soon()  # the pod has room for another task
         if task is None or self._over:
             return None
-        ucx = pod.way is not None and pod.way.transport == "ucx"
-        slots: list[Slot] = []
-        stretches: list[Stretch] = []
-        if sending.row_bytes and task.layout and task.slot:
-            view = (file.window if ucx else self._ring.view_to_fill)(
-                task.slot, task.layout.size(task.order.rows)
-            )
-            stretches = row_stretches(task, task.layout, view, padded=not ucx)
-            slots.append(task.slot)
-        sizes = [*map(size_of, stretches), sending.blob_bytes]
-        if (
-            sum(sizes[:-1]) != sending.row_bytes
-            or sending.blob_bytes > self._settings.largest_batch
-            or (ucx and tuple(filter(None, sizes)) != sending.spans)
-        ):
-            raise ValueError("a result of the wrong size")
-        blob = memoryview(b"")
-        if size := sending.blob_bytes:
-            fits = task.spare and task.spare.size >= size
-            if not fits and self.intake.scheduler and self.intake.scheduler.postpone(done):
-                router.finished(task.id, time.monotonic())
-                return None
-            done.blob = task.spare if fits and task.spare else self.intake.room_for(task.id, size)
-            blob = file.window(done.blob, size) if ucx else self._ring.view(done.blob)[:size]
-            slots.append(done.blob)
-
-        def ended(whole: bool) -> None:
-            for slot in slots:
-                file.books.unpin(slot, tainted=transfer.writing > 0)
-            self._advance_soon()
-            if whole and not transfer.revoked and not self._over:
-                if sealing.digest_of_pickle(blob, sending.pickle_start) != sending.digest:
-                    raise ValueError("a batch was changed on its way")
-                del self._arriving[task.id]
-                self._finished(pod, done, [])
-
-        for slot in slots:
-            file.books.pin(slot)
-        transfer = Transfer([*stretches, blob], ended)
-        self._arriving[task.id] = pod, transfer
-        return transfer
+        return self._arrivals.place(pod, task, sending)
 
     def _answered(self, pod: Pod | str, task_id: int) -> Task | None:
         task = self._router.answered(pod, task_id)
-        return task if self._fence(task_id) else None
-
-    def _fence(self, *tasks: int) -> bool:
-        """Call it whenever the router may have stopped wanting their transfers, before anyone else writes.
-
-        False if one may write on. Its task is then made anew, in other slots.
-        """
-        stopped = True
-        for task in tasks:
-            if task not in self._arriving or self._router.may_write(self._arriving[task][0], task):
-                continue
-            if not self._arriving.pop(task)[1].revoke():
-                self._router.spoil(task)
-                self._advance_soon()
-                stopped = False
-        return stopped
+        return task if self._arrivals.fence(task_id) else None
 
     def _finished(self, pod: Pod | str, done: Done, fds: list[int], *, held: bool = False) -> None:
         self._router.finished(done.task, time.monotonic(), held=held, seconds=done.spent)
@@ -289,7 +236,7 @@ class Fleet:
 
     def _assign(self, assignment: Assignment) -> None:
         pod, task, hold, held = assignment
-        if not self._fence(task.id):  # a direct pod takes the place of a transfer
+        if not self._arrivals.fence(task.id):  # a direct pod takes the place of a transfer
             self._router.failed(pod, task.id, retry=False)
             return
         if task.home and task.home != str(pod):
@@ -329,7 +276,7 @@ class Fleet:
     def _lose(self, pod: Pod) -> None:
         lease = self._roster.leases.pop(pod)
         tasks = self._router.remove(pod)
-        self._fence(*self._arriving)
+        self._arrivals.fence_all()
         self._note_transport()
         if lease.ready and pod.problem:
             self._send(
@@ -375,7 +322,7 @@ class Fleet:
     def _tell(self, report: Notice | Broken) -> None:
         if not self._over:
             self._send(report)
-            self._over = isinstance(report, Broken)
+            self._over = self._arrivals.unwanted = isinstance(report, Broken)
 
     def _tick(self) -> None:
         if self._over:
