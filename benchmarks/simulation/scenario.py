@@ -24,7 +24,7 @@ class Costs:
     set_up: float  # of a job that has none of its own
 
 
-# As measured on the machine of docs/performance.md, with nothing else running.
+# As measured on the EPYC of docs/performance.md, with nothing else running.
 RECORDED = Costs(
     receiver=0.89e-3, server=0.79e-3, executor=0.32e-3, message=0.08e-3, latency=9e-6, dial=0.01, set_up=0.24
 )
