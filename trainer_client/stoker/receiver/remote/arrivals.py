@@ -13,6 +13,8 @@ from stoker_protocol.shared_memory import RingView
 
 
 class Arrivals:
+    """`is_over` says whether the loader is closed or broken."""
+
     def __init__(
         self,
         intake: Intake,
@@ -21,6 +23,7 @@ class Arrivals:
         largest: int,
         finished: Callable[[Pod, Done, list[int]], None],
         advance_soon: Callable[[], None],
+        is_over: Callable[[], bool],
     ) -> None:
         self._intake = intake
         self._ring = ring
@@ -28,8 +31,8 @@ class Arrivals:
         self._largest = largest  # bytes of a batch
         self._finished = finished
         self._advance_soon = advance_soon
+        self._is_over = is_over
         self._transfers: dict[int, tuple[Pod, Transfer]] = {}  # by task
-        self.unwanted = False  # the loader is closed or broken
 
     def place(self, pod: Pod, task: Task, sending: wire.Sending) -> Transfer | None:
         """None if there is no room for it yet."""
@@ -64,7 +67,7 @@ class Arrivals:
             for slot in slots:
                 file.books.unpin(slot, tainted=transfer.writing > 0)
             self._advance_soon()
-            if whole and not transfer.revoked and not self.unwanted:
+            if whole and not transfer.revoked and not self._is_over():
                 if sealing.digest_of_pickle(blob, sending.pickle_start) != sending.digest:
                     raise ValueError("a batch was changed on its way")
                 del self._transfers[task.id]
@@ -95,5 +98,5 @@ class Arrivals:
         self.fence(*self._transfers)
 
     def close(self) -> None:
-        self.unwanted, self._router = True, Router()  # which wants none of them
+        self._router = Router()  # which wants none of them
         self.fence_all()

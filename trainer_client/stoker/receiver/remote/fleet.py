@@ -76,7 +76,13 @@ class Fleet:
         self._cancelled: set[int] = set()  # tasks on direct pods
         self._deaths: Counter[int] = Counter()
         self._arrivals = Arrivals(
-            self.intake, self._ring, self._router, self._settings.largest_batch, self._finished, advance_soon
+            self.intake,
+            self._ring,
+            self._router,
+            self._settings.largest_batch,
+            self._finished,
+            advance_soon,
+            lambda: self._over,
         )
         self._logged_ways: set[str] = set()
         self._over = False
@@ -322,7 +328,7 @@ class Fleet:
     def _tell(self, report: Notice | Broken) -> None:
         if not self._over:
             self._send(report)
-            self._over = self._arrivals.unwanted = isinstance(report, Broken)
+            self._over = isinstance(report, Broken)
 
     def _tick(self) -> None:
         if self._over:
