@@ -13,7 +13,7 @@ LONG += tests/test_benchmarks.py tests/test_race.py tests/test_soak.py
 override DIR := $(value DIR)
 export DIR
 
-.PHONY: run test test-long test-ucx rdma-libraries rdma-wheels e2e e2e-images e2e-tests wheels lint bench race soak clean
+.PHONY: run test test-long test-ucx lint bench race soak clean
 
 run: $(VENV)/.has-demo
 	@$(BIN)/python examples/image_folder.py $${DIR:+-- "$$DIR"}
@@ -29,29 +29,7 @@ test-long: $(VENV)/.has-frameworks $(VENV)/.has-race
 test-ucx: $(VENV)/.has-test $(VENV)/.has-ucx
 	$(PYTEST) --ucx
 
-e2e: e2e-images
-	@$(MAKE) --no-print-directory e2e-tests
-
-e2e-images: $(VENV)/.has-test
-	$(BIN)/python e2e/images.py
-
-e2e-tests: $(VENV)/.has-test
-	$(BIN)/python -m pytest e2e --timeout 400
-
-# For image builds that have no network.
-wheels: | $(BIN)/pip
-	rm -rf docker/wheels
-	$(BIN)/pip download --quiet --prefer-binary --dest docker/wheels '.[k8s]' hatchling dumb-init==1.2.5.post1
-
-# A UCX with the RDMA modules, for docker/rdma. Its compiler's libraries would hide the image's own.
-rdma-libraries:
-	rm -rf docker/rdma/ucx
-	micromamba create -q -y -p $(CURDIR)/docker/rdma/ucx --relocate-prefix /opt/ucx -c conda-forge ucx=1.22
-	cd docker/rdma/ucx/lib && rm -f libstdc++.* libgomp.* libgcc_s.* lib*san.* libatomic.* libquadmath.* libitm.*
-
-rdma-wheels: | $(BIN)/pip
-	rm -rf docker/rdma/wheels
-	$(BIN)/pip download --quiet --prefer-binary --dest docker/rdma/wheels '.[ucx]'
+include packaging.mk
 
 lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/ruff check .
@@ -69,12 +47,12 @@ soak: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.soak
 
 clean:
-	rm -rf $(VENV) dist docker/wheels docker/rdma/ucx docker/rdma/wheels .mypy_cache .pytest_cache .ruff_cache .hypothesis .import_linter_cache
+	rm -rf $(VENV) $(BUILT) .mypy_cache .pytest_cache .ruff_cache .hypothesis .import_linter_cache
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Stoker needs Python 3.11 or later: set PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-%: pyproject.toml $(wildcard */stoker_*/*.c) | $(BIN)/pip
+$(VENV)/.has-%: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@
