@@ -14,6 +14,8 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from stoker_protocol.syscalls import memfd_create
+
 M = TypeVar("M")
 
 MAX_PACKET = 64 << 10
@@ -59,6 +61,7 @@ class Channel(Generic[M]):
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=fd)
         self._socket.setblocking(True)  # whatever socket.setdefaulttimeout says
         self._incoming = incoming
+        self._was_reset = False
         self.trusted = True  # or else it takes no descriptors, and so no long packets
         self._buffer = memoryview(bytearray(MAX_PACKET))
 
@@ -72,7 +75,7 @@ class Channel(Generic[M]):
     def send_packet(self, packet: bytes, fds: Sequence[int], *, wait: bool) -> bool:
         """False if there is no room, and `wait` is not set."""
         if len(packet) > MAX_PACKET:
-            with open(os.memfd_create("stoker-packet"), "wb") as file:
+            with open(memfd_create("stoker-packet"), "wb") as file:
                 file.write(packet)
                 file.flush()
                 return self.send_packet(_IN_FILE, [*fds, file.fileno()], wait=wait)
@@ -98,7 +101,11 @@ class Channel(Generic[M]):
         except BlockingIOError:
             return [], []
         except ConnectionResetError:
-            # The peer died with packets unread. That is reported once, ahead of what it had sent.
+            # The peer died with packets unread. Linux reports that once, ahead of what it had sent, and
+            # gVisor for ever, behind it.
+            if self._was_reset:
+                raise Hangup from None
+            self._was_reset = True
             return self.receive(wait=wait)
         if not size:
             raise Hangup

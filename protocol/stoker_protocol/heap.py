@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-from stoker_protocol.shared_memory import libc
+from stoker_protocol.syscalls import libc
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from stoker_protocol import machine
 from stoker_protocol.loop import Loop, Post
-from stoker_protocol.shared_memory import libc
+from stoker_protocol.syscalls import libc
 
 VARIABLE = "STOKER_DATA_THREADS"
 _FEWEST_CORES = 4

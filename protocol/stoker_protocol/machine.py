@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,7 +43,19 @@ def local_ranks() -> int:
 
 def largest_batch() -> int:
     """The limit on one batch's bytes."""
-    return min(MAX_BATCH_BYTES, usable_memory())
+    return min(MAX_BATCH_BYTES, usable_memory(), largest_file())
+
+
+@functools.cache
+def largest_file() -> int:
+    """`ulimit -f`, which holds for files in memory too, and counts their holes."""
+    most, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    return sys.maxsize if most < 0 else most
+
+
+def largest_ring() -> int:
+    """The rest of its file is for slots of other sizes, the gaps between regions, and what the user keeps."""
+    return largest_file() // 4
 
 
 def memory_share() -> int:

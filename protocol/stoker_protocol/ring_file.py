@@ -2,8 +2,8 @@
 
 import os
 
-from stoker_protocol import shared_memory
-from stoker_protocol.messages import Slot
+from stoker_protocol import machine, shared_memory
+from stoker_protocol.messages import Fault, Slot
 from stoker_protocol.ring import Ring
 
 _FEWEST_WINDOWS, _MOST_WINDOWS = 8, 4096
@@ -15,6 +15,7 @@ class RingFile:
     def __init__(self, fd: int, limit: int) -> None:
         self.books = Ring(limit)
         self.punched: set[int] = set()  # offsets, until the owner clears them
+        self.overflow: Fault | None = None  # once the books have outgrown the file: use no slot then
         self._fd = fd
         self._size = os.fstat(fd).st_size
         self._windows: dict[int, memoryview] = {}  # by offset; the one used last comes last
@@ -54,8 +55,13 @@ class RingFile:
             self.punched.add(slot.offset)
             self._drop_window(slot.offset)
         if books.end > self._size:
-            self._size = sum(shared_memory.region_of(books.end - 1))
+            self._size = min(sum(shared_memory.region_of(books.end - 1)), machine.largest_file())
             os.ftruncate(self._fd, self._size)
+        if books.end > self._size:
+            self.overflow = Fault(
+                f"needs over {self._size >> 20:,} MiB of shared memory for its batches, which is the most "
+                "that `ulimit -f` allows. Raise that, or use smaller batches and keep fewer of them"
+            )
 
     def move_in(self, fd: int, size: int, slot: Slot) -> None:
         """Copies the start of a file into a slot, and closes it."""
@@ -63,7 +69,7 @@ class RingFile:
         os.lseek(self._fd, slot.offset, os.SEEK_SET)
         moved = 0
         with open(fd, "rb"):
-            while moved < size:
+            while moved < size and not self.overflow:
                 if not (count := os.sendfile(self._fd, fd, moved, size - moved)):
                     raise EOFError("a blob is shorter than announced")
                 moved += count

@@ -5,12 +5,14 @@ move, and a process needs a handful of mappings and one descriptor however many 
 """
 
 import ctypes
+import functools
 import mmap
 import os
 import weakref
 from typing import Any
 
 from stoker_protocol.messages import Slot
+from stoker_protocol.syscalls import libc, memfd_create
 
 PAGE = mmap.PAGESIZE
 FIRST_REGION = 16 << 20
@@ -23,7 +25,6 @@ _PROT_NONE, _MAP_FIXED = 0, 0x10
 
 _barred: set[int] = set()
 
-libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_void_p
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
@@ -32,8 +33,12 @@ libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_
 
 
 def create(name: str, size: int) -> int:
-    fd = os.memfd_create(f"stoker-{name}")
-    os.ftruncate(fd, size)
+    fd = memfd_create(f"stoker-{name}")
+    try:
+        os.ftruncate(fd, size)
+    except OSError:
+        os.close(fd)
+        raise
     return fd
 
 
@@ -79,6 +84,18 @@ def punch(fd: int, offset: int, size: int) -> None:
     """Gives pages back to the system. They read as zeros from then on."""
     if size > 0:
         libc.fallocate(fd, _PUNCH_HOLE, offset, size)
+
+
+@functools.cache
+def can_punch() -> bool:
+    """gVisor cannot. A file then keeps every page that was ever written, until it is gone."""
+    with open(create("probe", PAGE), "rb") as file:
+        return not libc.fallocate(file.fileno(), _PUNCH_HOLE, 0, PAGE)
+
+
+def used_bytes(fd: int, end: int) -> int:
+    """The memory of a sparse file that was never written past `end`. gVisor counts its holes too."""
+    return min(os.fstat(fd).st_blocks * 512, -(-end // PAGE) * PAGE)
 
 
 def punch_view(view: memoryview) -> None:

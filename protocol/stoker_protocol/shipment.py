@@ -20,6 +20,7 @@ from stoker_protocol.arguments import show
 from stoker_protocol.pickling import JobPickler, JobUnpickler
 from stoker_protocol.shared_memory import PAGE, map_file
 from stoker_protocol.sources import Factory, Job
+from stoker_protocol.syscalls import memfd_create
 
 _FOOTER = struct.Struct("<Q")
 
@@ -48,7 +49,7 @@ class Pickled:
     def write(self, files: dict[str, bytes]) -> int:
         """A descriptor, which the caller owns."""
         index = []
-        with open(os.memfd_create("stoker-job"), "wb") as file:
+        with open(memfd_create("stoker-job"), "wb") as file:
             for section in (*self._sections, memoryview(msgspec.msgpack.encode(files))):
                 index.append((file.seek(-(-file.tell() // PAGE) * PAGE), len(section)))
                 file.write(section)

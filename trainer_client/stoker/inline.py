@@ -10,13 +10,13 @@ from stoker import runtime
 from stoker.leases import Leases
 from stoker.receiver.intake import Intake
 from stoker.receiver.messages import Settings, ToReceiver, ToTrainer
-from stoker_protocol import machine, shared_memory
+from stoker_protocol import machine
 from stoker_protocol.channel import Hangup
 from stoker_protocol.faults import fault_of
 from stoker_protocol.messages import Broken, Done, Fault, Ready, Returned, Task
 from stoker_protocol.shared_memory import RingView
 from stoker_protocol.sources import Job
-from stoker_worker import setup
+from stoker_worker import cache_header, setup
 from stoker_worker.cache import Cache
 from stoker_worker.runner import Runner
 from stoker_worker.seeding import Seeder
@@ -114,9 +114,7 @@ class Inline:
         else:
             self._runner = Runner(prepared, memoryview(bytearray(64)).cast("q"))
             with runtime.lock:
-                self._cache = self._runner.use_cache(
-                    shared_memory.create("cache", 3 * machine.memory_share())
-                )
+                self._cache = self._runner.use_cache(cache_header.create(3 * machine.memory_share()))
                 if self._cache:
                     runtime.private.add(self._cache)
             self._intake.from_worker(Ready(prepared.info), [])

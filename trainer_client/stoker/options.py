@@ -169,7 +169,7 @@ class Options:
             self.memory = min(_MAX_DEFAULT_MEMORY, machine.memory_share())
         elif isinstance(self.memory, float) and self.memory.is_integer():
             self.memory = int(self.memory)  # as in 2e9
-        self.memory = arguments.integer("memory", self.memory, 1)
+        self.memory = min(arguments.integer("memory", self.memory, 1), machine.largest_ring())
         if self.sample_timeout is not None:
             seconds = arguments.seconds("sample_timeout", self.sample_timeout)
             self.sample_timeout = seconds if math.isfinite(seconds) else None

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any
 
-from stoker import reports, state
+from stoker import reports, snapshot, state
 from stoker.connection import Connection, Workers
 from stoker.feed import Feed
 from stoker.inline import Inline
@@ -42,6 +42,7 @@ class Reader:
         self._redraw = False  # keys that were drawn before a state was loaded do not count
         self._stuck: SampleError | None = None
         self._unchecked: state.Origin | None = None  # of a state that was loaded before set-up had ended
+        snapshot.warn_of_unkept_bounds()
         self._connect(None)
         self.tally = Tally(options.name, self.feed.connection.leases, self._connected_at)
         try:

@@ -1,6 +1,7 @@
 """Takes the snapshot of a source: a fork that becomes the template, or pickles the job for one elsewhere."""
 
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -14,13 +15,21 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from stoker.logs import log
+from stoker.logs import log, logger
 from stoker_protocol import classes, offering
 from stoker_protocol.channel import Channel, Hangup
 from stoker_protocol.messages import Broken, Launch, Pack, Shipment, ToTemplate
 from stoker_protocol.shipment import Pickled
 from stoker_protocol.sources import Job
-from stoker_worker import environment, inheritance, lifetime, native_threads, priority, template
+from stoker_worker import (
+    environment,
+    inheritance,
+    lifetime,
+    native_threads,
+    priority,
+    process_memory,
+    template,
+)
 
 _SLOW_PICKLE_SECONDS = 1.0
 
@@ -77,6 +86,13 @@ def take(plan: JobPlan, fd: int) -> int | None:
             f"pickling the source took {seconds:.1f} s, as JAX rules out a fork. {advice}",
         )
     return None
+
+
+@functools.cache
+def warn_of_unkept_bounds() -> None:
+    """Once in a process."""
+    if unkept := process_memory.unkept_bounds():
+        logger.log(unkept.level, unkept.text)
 
 
 def has_ended(pid: int) -> bool:

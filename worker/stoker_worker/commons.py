@@ -15,9 +15,21 @@ import xxhash
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from stoker_protocol import shared_memory
+from stoker_protocol import machine, shared_memory
 from stoker_protocol.loop import Loop
-from stoker_protocol.messages import Done, Fault, Form, Lost, Notice, Report, Returned, Reuse, Slot, Task
+from stoker_protocol.messages import (
+    Broken,
+    Done,
+    Fault,
+    Form,
+    Lost,
+    Notice,
+    Report,
+    Returned,
+    Reuse,
+    Slot,
+    Task,
+)
 from stoker_protocol.ring import slot_size
 from stoker_protocol.ring_file import RingFile
 from stoker_protocol.shared_memory import RingView
@@ -66,6 +78,7 @@ class Commons:
         self._server = server
         self._misconfigured = bool(asked) and not asked.isdecimal()
         self._limit = int(asked) if asked.isdecimal() else min(_DEFAULT_BYTES, memory // 8)
+        self._limit = min(self._limit, machine.largest_ring())
         self._file = RingFile(self.view.fd, self._limit)
         self._asked: list[Task] = []
         self._flights: dict[bytes, _Flight] = {}
@@ -75,7 +88,7 @@ class Commons:
 
     @property
     def size(self) -> int:
-        return os.fstat(self.view.fd).st_blocks * 512 + self._inline
+        return shared_memory.used_bytes(self.view.fd, self._file.books.end) + self._inline
 
     def join(self, feed: int, member: Member) -> None:
         self.members[feed] = member
@@ -121,6 +134,10 @@ class Commons:
         first, *others = self._land(flight)
         if isinstance(report, Done) and report.fault is None:
             result = self._keep(flight, report, fds)
+            if self._file.overflow:
+                for task in first, *others:
+                    self._tell(task, Broken(self._file.overflow))
+                return
             self._give(first, result, replace(report.reuse or Reuse(), unshared=report.count))
             for task in others:
                 self._give(task, result, Reuse(shared=report.count))
@@ -156,7 +173,10 @@ class Commons:
         own.slot = self._allocate(task.layout.size(task.stop - task.first)) if task.layout else None
         own.spare = task.spare and self._allocate(task.spare.size)
         self._flights[key] = self._running[own.feed, own.id] = _Flight(key, own, [task])
-        self._server.submit(own)
+        if self._file.overflow:
+            self._tell(task, Broken(self._file.overflow))
+        else:
+            self._server.submit(own)
 
     def _land(self, flight: _Flight) -> list[Task]:
         del self._flights[flight.key], self._running[flight.own.feed, flight.own.id]

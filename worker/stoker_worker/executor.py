@@ -1,7 +1,6 @@
 """An executor: takes tasks from the server, one after another, and says when it has grown."""
 
 import os
-import time
 from collections.abc import Callable
 
 from stoker_protocol import heap, imported
@@ -9,12 +8,9 @@ from stoker_protocol.channel import Channel
 from stoker_protocol.faults import fault_of
 from stoker_protocol.messages import Attach, Broken, Grown, Ready, Spent, Task, ToExecutor
 from stoker_protocol.shared_memory import RingView
-from stoker_worker import note, priority, setup
+from stoker_worker import note, priority, process_memory, setup
 from stoker_worker.runner import Runner
 from stoker_worker.streams import UsedUp
-
-_WEIGH_SECONDS = 0.25
-_WEIGH_SHARE = 0.005  # of the executor's time: weighing walks its page tables
 
 
 def run(channel_fd: int, note_fd: int, cache_fd: int, prepare: Callable[[], setup.Prepared]) -> None:
@@ -40,7 +36,7 @@ def run(channel_fd: int, note_fd: int, cache_fd: int, prepare: Callable[[], setu
         server.send(Ready(prepared.info, imported.libraries(), variables, imported.stamps()))
     else:  # a fork has the trainer's own modules, and looking at them would copy their pages
         server.send(Ready(prepared.info))
-    scale = _Scale()
+    scale = process_memory.Scale()
     while True:
         messages, fds = server.receive()
         for message in messages:
@@ -61,26 +57,3 @@ def run(channel_fd: int, note_fd: int, cache_fd: int, prepare: Callable[[], setu
         niceness_due = priority.lower_session(niceness_due)
         if (growth := scale.growth_if_due()) is not None:
             server.send(Grown(growth))
-
-
-class _Scale:
-    """Reference counts dirty the pages that an executor shares with its template, one by one."""
-
-    def __init__(self) -> None:
-        self._due = 0.0
-        self._empty = self._weigh()
-
-    def growth_if_due(self) -> int | None:
-        return self._weigh() - self._empty if time.monotonic() >= self._due else None
-
-    def _weigh(self) -> int:
-        """Bytes of anonymous memory in use, with shared pages counted by their share."""
-        started = time.thread_time()
-        try:
-            with open("/proc/self/smaps_rollup") as lines:
-                size = sum(int(line.split()[1]) << 10 for line in lines if line.startswith("Pss_Anon:"))
-            size -= heap.kept_bytes()
-        except OSError:
-            size = 0
-        self._due = time.monotonic() + max(_WEIGH_SECONDS, (time.thread_time() - started) / _WEIGH_SHARE)
-        return size

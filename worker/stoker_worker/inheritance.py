@@ -12,6 +12,8 @@ import sys
 import warnings
 from collections.abc import Collection, Iterator
 
+# Not those that only said how to find or make the file, such as O_NOFOLLOW and O_TMPFILE.
+_REOPEN_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT | os.O_NOATIME
 # The trainer's streams. Dropping them would flush, for a second time, what their buffers hold.
 _inherited_streams: list[object] = []
 
@@ -43,7 +45,7 @@ def reopen(offsets: dict[int, int]) -> None:
         with contextlib.suppress(OSError):  # another thread closed it just before the fork
             flags = fcntl.fcntl(fd, fcntl.F_GETFL)
             if stat.S_ISREG(os.fstat(fd).st_mode) and flags & os.O_ACCMODE != os.O_WRONLY:
-                copy = os.open(f"/proc/self/fd/{fd}", flags & ~(os.O_NOFOLLOW | os.O_TMPFILE))
+                copy = os.open(f"/proc/self/fd/{fd}", flags & _REOPEN_FLAGS)
                 os.lseek(copy, offset, os.SEEK_SET)
                 os.dup2(copy, fd, os.get_inheritable(fd))
                 os.close(copy)

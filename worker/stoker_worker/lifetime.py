@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from stoker_protocol.channel import Channel, Hangup
 from stoker_protocol.messages import Lifeline
-from stoker_protocol.shared_memory import libc
+from stoker_protocol.syscalls import libc
 
 _PR_SET_PDEATHSIG = 1
 exit_now = os._exit  # note.py replaces the original

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 import os
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from typing import Protocol
 import xxhash
 from msgspec import msgpack
 
-from stoker_protocol import channel, shared_memory
+from stoker_protocol import channel
 from stoker_protocol.exits import cause_of_death, cut_lifeline
 from stoker_protocol.loop import Link, Loop
 from stoker_protocol.messages import (
@@ -39,6 +38,7 @@ from stoker_protocol.messages import (
     Spent,
 )
 from stoker_worker import cache_header, note
+from stoker_worker.process_memory import Watched
 
 # How long a process gets to end in good order before it is killed.
 GRACE_SECONDS = 0.3
@@ -56,6 +56,7 @@ class Executor:
     up: bool = False
     feeds: set[int] = field(default_factory=set)  # whose rings it has
     growth: int = 0
+    memory: Watched = field(default_factory=Watched)
     retiring: bool = False  # to be replaced, through no fault of a sample
     killed_for: str | None = None
     restart_reason: str = "crash"  # if it were to end now
@@ -85,6 +86,7 @@ class Pool:
         self._listener = listener
         self._link = None if fd is None else self._listen(fd)
         self._template_pid: int | None = None
+        self._template_memory = Watched()
         self._lifeline: list[int] = []
         self._process: subprocess.Popen[bytes] | None = None
         self._forkable = False
@@ -126,15 +128,15 @@ class Pool:
 
     def memory(self) -> int:
         """Roughly the bytes that the job's processes hold, by a count that is cheap enough to take often."""
-        shared = _anonymous_bytes(self._template_pid)
+        shared = self._template_memory.size(self._template_pid)
         own = sum(
-            max(executor.growth, _anonymous_bytes(executor.note.words[note.PID]) - shared)
+            max(executor.growth, executor.memory.size(executor.note.words[note.PID]) - shared)
             for executor in self.executors.values()
         )
         return shared + own + self.cache_bytes() + self._listener.shared_bytes(self)
 
     def cache_bytes(self) -> int:
-        return 0 if self._cache is None else os.fstat(self._cache).st_blocks * 512
+        return 0 if self._cache is None else cache_header.used_bytes(self._cache)
 
     def halt_cache(self, halted: bool) -> bool:
         """Whether it has one."""
@@ -152,7 +154,7 @@ class Pool:
 
     def _fork(self) -> None:
         if self._cache is None:
-            self._cache = shared_memory.create("cache", self._cache_room)
+            self._cache = cache_header.create(self._cache_room)
         with contextlib.ExitStack() as undo:
             cache = os.dup(self._cache)
             undo.callback(os.close, cache)
@@ -249,9 +251,8 @@ class Pool:
     def _up(self, executor: Executor, ready: Ready) -> None:
         info = ready.info
         if self.verdict is None:
-            if (info.cache_memory or 0) > self._cache_room:
-                text = f"its cache is limited to {self._cache_room >> 20:,} MiB, for the memory that there is"
-                self._notice(Notice(logging.WARNING, text))
+            if notice := cache_header.shortfall(info.cache_memory, self._cache_room):
+                self._notice(notice)
             self.verdict = ready
             self._listener.announce(self, self.verdict)
         if isinstance(self.verdict, Broken) or executor.id not in self.executors:
@@ -327,11 +328,3 @@ def _digest_of(pickle: str, launch: Launch) -> str:
     return xxhash.xxh3_128_hexdigest(
         msgpack.encode((pickle, launch.path, launch.cwd, sorted(launch.env.items())))
     )
-
-
-def _anonymous_bytes(pid: int | None) -> int:
-    try:
-        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
-    except OSError:
-        return 0
-    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")

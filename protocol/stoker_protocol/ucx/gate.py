@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from stoker_protocol.shared_memory import libc
+from stoker_protocol.syscalls import libc
 from stoker_protocol.ucx.library import UcxError
 
 T = TypeVar("T")

@@ -68,7 +68,7 @@ class Intake:
         self._ring = self.file.books
         self._gauges = shared_memory.map_file(ring_fd, shared_memory.PAGE).cast("q")
         self._supplied = Supplied()
-        self._transferring = False
+        self._transferring = self._overflowed = False
         self._waited = 0.0  # by the trainer, when that was noted
         self._early: list[ToReceiver] = []  # from before the end of set-up
 
@@ -134,6 +134,11 @@ class Intake:
             return
         tasks, deliveries = scheduler.advance()
         self.file.fit()
+        if self.file.overflow:
+            if not self._overflowed:
+                self._overflowed = True
+                self._send(Broken(self.file.overflow))
+            return
         gauges[Gauge.WINDOW] = scheduler.forecast.window
         gauges[Gauge.RING_BYTES] = self._ring.used + self._ring.warm
         gauges[Gauge.DELIVERED] = scheduler.delivered

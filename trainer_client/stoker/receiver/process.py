@@ -1,6 +1,5 @@
 """The receiver process: every loader's intake and the embedded worker's server, on one event loop."""
 
-import contextlib
 import gc
 import os
 import signal
@@ -19,7 +18,7 @@ from stoker.receiver.messages import (
     ToTrainer,
     Waiting,
 )
-from stoker_protocol import machine
+from stoker_protocol import machine, syscalls
 from stoker_protocol.loop import Link, Loop
 from stoker_protocol.messages import Report
 from stoker_protocol.parcel import Parcel
@@ -29,6 +28,8 @@ if TYPE_CHECKING:  # imported when they are needed, to keep them out of an embed
     from stoker.receiver.remote.errands import Desk
     from stoker.receiver.remote.fleet import Fleet
     from stoker.receiver.remote.members import Members
+
+_ORPHAN_SECONDS = 0.5
 
 
 class _Receiver:
@@ -143,6 +144,12 @@ class _Connection:
         os.close(self._ring_fd)
 
 
+def _end_when_orphaned(loop: Loop, trainer: int) -> None:
+    if os.getppid() != trainer:
+        os._exit(0)
+    loop.later(_ORPHAN_SECONDS, lambda: _end_when_orphaned(loop, trainer))
+
+
 def main(channel_fd: int, trainer: int, memory_budget: int) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the trainer to deal with
     machine.allow_all_descriptors()
@@ -150,8 +157,10 @@ def main(channel_fd: int, trainer: int, memory_budget: int) -> None:
     loop, server = receiver.loop, receiver.server
     control: Link[Control] = Link(loop, channel_fd, Control, receiver.obey, server.close)
     # A fork of the trainer may keep the channel open after the trainer has died. Its pidfd does not lie.
-    with contextlib.suppress(OSError, AttributeError):
-        loop.watch(os.pidfd_open(trainer), lambda _: os._exit(0))
+    try:
+        loop.watch(syscalls.pidfd_open(trainer), lambda _: os._exit(0))
+    except OSError:
+        _end_when_orphaned(loop, trainer)
     if os.getppid() == trainer:
         gc.freeze()
         gc.enable()

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import select
 import signal
 import time
 import warnings
@@ -18,6 +17,8 @@ from stoker_worker.profiling.events import Described, Pickling, Work
 from stoker_worker.profiling.pickles import Scale
 from stoker_worker.profiling.recorder import Recorder, headline
 
+_LOOK_ONLY = os.WEXITED | os.WNOHANG | os.WNOWAIT
+_POLL_SECONDS = 0.005
 _LOADERS = {("stoker.loader", "Loader"), ("torch.utils.data.dataloader", "DataLoader")}
 
 
@@ -78,10 +79,9 @@ def in_fork(body: Callable[[], object], seconds: float) -> str | None:
         warnings.filterwarnings("ignore", r".*\bfork\(\)", DeprecationWarning)
         pid = lifetime.fork(child)
     try:
-        with open(os.pidfd_open(pid), "rb", buffering=0) as watched:
-            poller = select.poll()
-            poller.register(watched, select.POLLIN)
-            ended = poller.poll(1000 * min(seconds, 1e6))
+        deadline = time.monotonic() + seconds
+        while not (ended := os.waitid(os.P_PID, pid, _LOOK_ONLY)) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
     finally:
         os.kill(pid, signal.SIGKILL)
         code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

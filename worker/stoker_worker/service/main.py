@@ -14,6 +14,7 @@ from stoker_protocol import auth, machine, wire
 from stoker_protocol.addresses import Place
 from stoker_protocol.errors import AuthError, ClusterError
 from stoker_protocol.loop import Loop
+from stoker_worker import process_memory
 from stoker_worker.server import Server
 from stoker_worker.service import readings
 from stoker_worker.service.events import log
@@ -61,6 +62,8 @@ class Service:
         self._health: Health | None = None
         self._listen(tokens, closing)
         jobs.templates.stand_by()
+        if unkept := process_memory.unkept_bounds():
+            log("unkept_bounds", "warning", text=unkept.text)
         self._preloads = [Preload(loop, jobs, target) for target in config.preload]
         for preload in self._preloads:
             closing.callback(preload.close)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from stoker_protocol import sealing, shared_memory
-from stoker_protocol.messages import Done, Form, Report, Returned, Slot, Task
+from stoker_protocol import machine, sealing, shared_memory
+from stoker_protocol.messages import Broken, Done, Form, Report, Returned, Slot, Task
 from stoker_protocol.ring_file import RingFile
 from stoker_protocol.shared_memory import RingView
 from stoker_protocol.wire import Run, Sending
@@ -48,7 +48,7 @@ class Outlet:
         self._submit = submit
         self._tell = tell
         self.view = RingView(shared_memory.create("outlet", shared_memory.FIRST_REGION))
-        self._file = RingFile(self.view.fd, _WARM_BYTES)
+        self._file = RingFile(self.view.fd, min(_WARM_BYTES, machine.largest_ring()))
         self._waiting: list[tuple[int, int, Run, dict[int, int]]] = []
         self._running: dict[int, tuple[Run, Task, list[Slot]]] = {}
         self._held: dict[int, tuple[int, Slot]] = {}  # by task, with its batch's number
@@ -86,6 +86,9 @@ class Outlet:
             slots.append(self._file.books.allocate(report.size))
             self._file.move_in(fds[0], report.size, slots[-1])
             report.blob = slots[-1]
+            if self._file.overflow:
+                self._tell(Broken(self._file.overflow))
+                return
         self._free([self._held.pop(held)[1] for _, held in run.held if held in self._held])
         blob = report.blob if isinstance(report.blob, Slot) else None
         if blob:
@@ -133,6 +136,9 @@ class Outlet:
                 replace(p, blob=here[p.blob.offset]) if isinstance(p.blob, Slot) else p for p in task.parts
             ]
         self._file.fit()
+        if self._file.overflow:
+            self._tell(Broken(self._file.overflow))
+            return
         self._running[task.id] = run, task, slots
         self._submit(task)
 

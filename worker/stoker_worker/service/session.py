@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from stoker_protocol import wire
 from stoker_protocol.messages import Returned
+from stoker_protocol.syscalls import memfd_create
 from stoker_worker.service.events import log
 from stoker_worker.service.feeds import Feed
 from stoker_worker.service.host import Host
@@ -108,7 +109,7 @@ class Session:
             case wire.Upload() if message.id not in self._uploads and len(self._uploads) < _MAX_FEEDS:
                 if message.size > host.memory:
                     raise ValueError(f"{message.size} bytes are more than the worker's memory")
-                self._uploads[message.id] = os.memfd_create("stoker-upload"), message.size
+                self._uploads[message.id] = memfd_create("stoker-upload"), message.size
             case wire.Chunk():
                 self._store(message)
             case wire.Ship():

@@ -60,6 +60,8 @@ class Arrivals:
                 self._router.finished(task.id, time.monotonic())
                 return None
             done.blob = task.spare if fits and task.spare else self._intake.room_for(task.id, size)
+            if file.overflow:
+                return None
             blob = file.window(done.blob, size) if ucx else self._ring.view(done.blob)[:size]
             slots.append(done.blob)
 

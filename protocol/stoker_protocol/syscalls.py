@@ -1,0 +1,31 @@
+"""The C library, and the system calls that `os` has only if Python was built against a recent one.
+
+conda-forge and uv build Python for old systems, so theirs lack these even where the kernel has them.
+"""
+
+import ctypes
+import os
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+_MFD_CLOEXEC = 1
+# For a C library that lacks the function too, as glibc before 2.27 does.
+_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
+_PIDFD_OPEN = 434  # on all of them
+
+
+def memfd_create(name: str) -> int:
+    if hasattr(libc, "memfd_create"):
+        return _checked(libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+    return _checked(libc.syscall(_MEMFD_CREATE[os.uname().machine], name.encode(), _MFD_CLOEXEC))
+
+
+def pidfd_open(pid: int) -> int:
+    """Raises OSError before Linux 5.3, and under gVisor."""
+    return _checked(libc.syscall(_PIDFD_OPEN, pid, 0))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
