@@ -17,7 +17,7 @@ from kubernetes.watch.watch import iter_resp_lines
 from msgspec import DecodeError, Raw, Struct, json
 
 from stoker.receiver.remote.k8s_slices import Metadata, Slice
-from stoker_protocol import wire
+from stoker_protocol import syscalls, wire
 from stoker_protocol.addresses import Service
 
 _CONNECT_SECONDS = 5.0
@@ -132,6 +132,6 @@ class Api:
             )
             for name in ("ssl_ca_cert", "cert_file", "key_file"):
                 if (path := getattr(settings, name)) and Path(path).is_relative_to(folder):
-                    self._secrets.append(os.memfd_create("kubeconfig"))
+                    self._secrets.append(syscalls.memfd_create("kubeconfig"))
                     os.write(self._secrets[-1], Path(path).read_bytes())
                     setattr(settings, name, f"/proc/self/fd/{self._secrets[-1]}")
