@@ -187,7 +187,8 @@ def test_a_second_signal_ends_a_drain_at_once(serve, load, journal):
     worker.wait_for("draining")
     worker.drain()
     wait_for_exit(family)
-    assert worker.wait() is not None
+    assert worker.wait() == 0
+    assert worker.events("stopped")
 
 
 def test_a_sample_is_not_blamed_for_three_drains_that_ran_out_of_time(serve, connect, load, journal):
