@@ -5,9 +5,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
-LONG := tests/frameworks/test_frameworks.py tests/test_examples.py $(wildcard tests/test_profile*.py)
-LONG += tests/test_benchmarks.py tests/test_race.py tests/test_soak.py
+# One process more than there are cores, since many tests wait. tests/suites.py says what each --suite has.
+JOBS ?= $(shell cores=$$(nproc); echo $$((cores < 6 ? cores + 1 : 6)))
+PYTEST := $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
+# The tests start a thousand interpreters, which may not be allowed to write bytecode.
+COMPILE := $(BIN)/python -m compileall -q protocol worker trainer_client tests benchmarks
 
 # DIR reaches the script through the environment and unexpanded, so that no file name is read as a command.
 override DIR := $(value DIR)
@@ -19,15 +21,19 @@ run: $(VENV)/.has-demo
 	@$(BIN)/python examples/image_folder.py $${DIR:+-- "$$DIR"}
 
 test: $(VENV)/.has-test
-	@$(BIN)/python -m compileall -q protocol worker trainer_client # the tests start a thousand interpreters
-	$(PYTEST) $(addprefix --ignore ,$(LONG))
+	@$(COMPILE)
+	$(PYTEST) --suite core
+	$(PYTEST) --suite frameworks
 
 test-long: $(VENV)/.has-frameworks $(VENV)/.has-race
-	$(PYTEST) --dist load $(LONG)
+	@$(COMPILE)
+	$(PYTEST) --suite long --dist load
 
 # The transport suite over UCX, on loopback.
 test-ucx: $(VENV)/.has-test $(VENV)/.has-ucx
-	$(PYTEST) --ucx
+	@$(COMPILE)
+	$(PYTEST) --ucx --suite core
+	$(PYTEST) --ucx --suite frameworks --numprocesses 0
 
 include packaging.mk
 

@@ -4,71 +4,42 @@ import gc
 import os
 import signal
 
+import leftovers
 import processes
 import pytest
-from coordination import PATIENCE, Journal, wait_until
+from coordination import PATIENCE, Journal
+from shared_receiver import Keeper
 from workers import TOKEN, address_of, long_lived
 
 import stoker
 
+pytest_plugins = ["suites"]
 pytest.register_assert_rewrite("oracle")
 
 FAILED = pytest.StashKey[bool]()
+# How the names of the variables begin that no test inherits: Stoker's own, and launchers'.
 SETTINGS = (
-    *("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    *("STOKER_ADDRESS", "STOKER_EXECUTOR_MEMORY", "STOKER_TOKEN", "STOKER_TOKEN_FILE"),
-    *("STOKER_TRANSPORT", "STOKER_DATA_THREADS"),
+    *("STOKER_ADDRESS", "STOKER_EXECUTOR_MEMORY", "STOKER_TOKEN", "STOKER_TRANSPORT", "STOKER_DATA_THREADS"),
+    *("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK"),
+    *("SLURM_", "OMPI_", "PMI_", "PMIX_", "MPI_LOCAL"),
 )
-TRANSPORTS = ("embedded", "ipc", "tcp")
+# Idle native threads sleep at once. Left alone they spin, in each interpreter that imports NumPy or torch.
+NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "passive"}
 # What `--ucx` sets, for trainers and workers alike. Left alone, UCX would listen on every interface.
 OVER_UCX = {"STOKER_TRANSPORT": "ucx", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
-# They are about what a job is, which only the control connection hears of.
-NOT_OF_THE_TRANSPORT = ("test_shipping.py", "test_staleness.py", "test_warm_jobs.py")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--ucx", action="store_true", help="run only the transport suite, with tcp:// over UCX")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "ucx: needs UCX, and so runs only under --ucx")
-    config.addinivalue_line("markers", "not_ucx: is about ZeroMQ's data connection")
-    config.addinivalue_line("markers", "everywhere: run embedded, over ipc:// and over tcp://")
+    config.addinivalue_line("markers", "own_receiver: its receiver starts with its first loader, and ends")
+    for name in [name for name in os.environ if name.startswith(SETTINGS)]:
+        del os.environ[name]
+    os.environ.update(NO_SPINNING | (OVER_UCX if config.getoption("ucx") else {}))
 
 
-def pytest_sessionstart(session):
+def pytest_sessionstart():
     processes.adopt_orphans()
-    for name in SETTINGS:
-        os.environ.pop(name, None)
-    if session.config.getoption("ucx"):
-        os.environ.update(OVER_UCX)
-
-
-def pytest_generate_tests(metafunc):
-    if metafunc.definition.get_closest_marker("everywhere"):
-        metafunc.parametrize("transport", TRANSPORTS)
-
-
-def pytest_collection_modifyitems(config, items):
-    def embedded_only(params):
-        """A case that is about running inline, or about how embedded workers start."""
-        return params.get("workers") == 0 or params.get("start") == "spawn"
-
-    def in_this_run(item, params):
-        if not config.getoption("ucx"):
-            return not item.get_closest_marker("ucx")
-        if item.get_closest_marker("not_ucx") or "ipc" in [v for v in params.values() if isinstance(v, str)]:
-            return False
-        in_cluster = item.path.parent.name == "cluster" and item.path.name not in NOT_OF_THE_TRANSPORT
-        return in_cluster or params.get("transport") == "tcp"
-
-    cases = ((item, item.callspec.params if hasattr(item, "callspec") else {}) for item in items)
-    items[:] = [
-        item
-        for item, params in cases
-        if (params.get("transport", "embedded") == "embedded" or not embedded_only(params))
-        and in_this_run(item, params)
-    ]
+    # A shell starts a background job with Ctrl-C ignored, and all that the tests start would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
@@ -84,37 +55,27 @@ def pytest_runtest_makereport(item):
     return report
 
 
-def holdings():
-    return {
-        *(("process", pid) for pid in processes.descendants()),
-        *(("descriptor", entry) for entry in processes.descriptors()),
-        *(("mapping", line) for line in processes.mappings()),
-    }
+@pytest.fixture(scope="session")
+def receiver_keeper():
+    keeper = Keeper()
+    yield keeper
+    keeper.let_go()
 
 
 @pytest.fixture(autouse=True)
-def nothing_left_behind(request):
+def nothing_left_behind(request, receiver_keeper):
     """Fail a test that leaves a process, a descriptor or a mapping of the ring."""
-    before = holdings()
-    yield
-
-    def clean():
-        if holdings() <= before:
-            return True
-        gc.collect()
-        return False
-
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("own_receiver"):
+            receiver_keeper.let_go()
+        else:
+            patch.setattr("stoker.runtime.acquire", receiver_keeper.acquire)
+        before = leftovers.holdings(receiver_keeper)
+        yield
     # The traceback of a failed test keeps its batches alive.
     failed = request.node.stash.get(FAILED, False)
-    with contextlib.suppress(AssertionError):
-        wait_until(clean, "the test's leftovers to go", timeout=0 if failed else 5)
-    left = holdings() - before
-    commands = {pid: processes.command_line(pid) for kind, pid in left if kind == "process"}
-    for pid in commands:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-    processes.reap_orphans()
-    assert failed or not left, f"left behind: {sorted(left)} {commands}"
+    left = leftovers.since(before, receiver_keeper, patience=0 if failed else 5)
+    assert failed or not left, f"left behind: {left}"
 
 
 @pytest.fixture
@@ -143,7 +104,7 @@ def shared_address(tmp_path_factory):
 
 @pytest.fixture
 def transport():
-    """Where `load` runs its loaders. The `everywhere` mark puts each of `TRANSPORTS` in its place."""
+    """Where `load` runs its loaders. The `everywhere` mark puts each transport in its place."""
     return "embedded"
 
 

@@ -1,5 +1,6 @@
 """What the tests can see of processes from outside. Only descendants of the test run are ever looked at."""
 
+import collections
 import contextlib
 import ctypes
 import os
@@ -29,18 +30,37 @@ def alive(pid):
         return False
 
 
+def census():
+    """The children of each process, and the zombies. It runs for every test, and psutil takes far longer."""
+    children, zombies = collections.defaultdict(list), set()
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        try:
+            fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+            try:
+                state, parent, _ = os.read(fd, 256).rpartition(b")")[2].split(maxsplit=2)
+            finally:
+                os.close(fd)
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            continue
+        children[int(parent)].append(pid)
+        if state == b"Z":
+            zombies.add(pid)
+    return children, zombies
+
+
+def lines_from(roots, children):
+    return {pid for root in roots for pid in (root, *lines_from(children[root], children))}
+
+
 def family(pid):
     """The process and all that descend from it."""
-    try:
-        return {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
-    except psutil.NoSuchProcess:
-        return set()
+    return lines_from([pid], census()[0]) if psutil.pid_exists(pid) else set()
 
 
 def descendants():
-    """The live processes that the current test has started."""
-    roots = {child.pid for child in psutil.Process().children()} - LONG_LIVED
-    return {pid for root in roots for pid in family(root) if alive(pid)}
+    """The live processes that the current test has started, and the receiver that it shares with others."""
+    children, zombies = census()
+    return lines_from(set(children[os.getpid()]) - LONG_LIVED, children) - zombies
 
 
 @contextlib.contextmanager

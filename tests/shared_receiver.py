@@ -1,27 +1,46 @@
-"""One receiver for all of a file's tests, which spares each an interpreter. Import its fixtures to use it.
+"""Keeps the receiver from one test to the next, which spares each an interpreter.
 
-Only for tests that are not about the receiver's own life, nor about the environment that it starts with.
+A test gets the last one's only if a new one would start with the same variables, folder, path, cores and
+stderr. One that is about the receiver's own life, or that expects no process, is marked `own_receiver`.
 """
 
-import contextlib
-import gc
-
-import pytest
+import os
+import sys
 
 from stoker import runtime
 
 
-@pytest.fixture(scope="module")
-def receiver():
-    with contextlib.closing(runtime.Hold()):
-        yield runtime._receiver
+def surroundings():
+    variables = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+    return variables, os.getcwd(), list(sys.path), os.sched_getaffinity(0), os.fstat(2).st_ino
 
 
-@pytest.fixture(autouse=True)
-def receiver_is_let_go(receiver):
-    """A test that still uses it would have left a process behind."""
-    before = receiver.users
-    yield
-    if receiver.users > before:
-        gc.collect()
-    assert receiver.users <= before
+class Keeper:
+    """Its `acquire` stands in for `runtime.acquire`, and is one more user of the receiver."""
+
+    def __init__(self):
+        self.receiver = self._surroundings = None
+        self._acquire, self._owner = runtime.acquire, os.getpid()
+
+    def acquire(self):
+        if os.getpid() != self._owner:
+            return self._acquire()
+        if self.receiver and (
+            self._has_died() or (not self.users() and self._surroundings != surroundings())
+        ):
+            self.let_go()
+        if not self.receiver:
+            self.receiver, self._surroundings = self._acquire(), surroundings()
+        return self._acquire()
+
+    def users(self):
+        """How many loaders and clusters would keep it running without us."""
+        return self.receiver.users - 1 if self.receiver else 0
+
+    def let_go(self):
+        receiver, self.receiver = self.receiver, None
+        if receiver:
+            receiver.release()
+
+    def _has_died(self):
+        return self.receiver.process.poll() is not None

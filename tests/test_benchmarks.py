@@ -22,6 +22,8 @@ from benchmarks.report import Figure, Target  # noqa: E402
 from benchmarks.rows import failure, spread, wire  # noqa: E402
 from benchmarks.runner import Runner, execute  # noqa: E402
 
+pytestmark = pytest.mark.long
+
 
 def python(*arguments: object, status: int = 0, **env: str) -> subprocess.CompletedProcess[str]:
     command = [sys.executable, *map(str, arguments)]
@@ -203,9 +205,10 @@ def test_memory_includes_a_memfd_that_nobody_maps():
     script = """
 import os
 from benchmarks.tree import Tree
+from stoker_protocol.syscalls import memfd_create
 tree = Tree()
 before = tree.megabytes()
-os.posix_fallocate(os.memfd_create("ring"), 0, 50_000_000)
+os.posix_fallocate(memfd_create("ring"), 0, 50_000_000)
 print(tree.megabytes() - before)
 """
     assert float(python("-c", script).stdout) == pytest.approx(50, abs=5)

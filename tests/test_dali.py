@@ -10,7 +10,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 from dali_pipelines import dali, epoch_of, first_outputs, pipeline_of, rows, take
-from shared_receiver import receiver, receiver_is_let_go  # noqa: F401
 
 import stoker
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from coordination import wait_until
 from dali_pipelines import dali, epoch_of, pipeline_of
-from shared_receiver import receiver, receiver_is_let_go  # noqa: F401
 
 import stoker
 

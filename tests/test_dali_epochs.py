@@ -4,7 +4,6 @@ import logging
 
 import pytest
 from dali_pipelines import Indices, dali, epoch_of, first_outputs, pipeline_of, take
-from shared_receiver import receiver, receiver_is_let_go  # noqa: F401
 
 import stoker
 

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+pytestmark = pytest.mark.long
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 

@@ -206,6 +206,7 @@ def test_a_killed_template_ends_in_recovery_or_an_error(load, start):
     assert seen == list(range(len(seen)))
 
 
+@pytest.mark.own_receiver
 def test_a_killed_receiver_is_an_error_and_a_new_loader_works(load, start):
     batches = iter(load(Indexed(1000), 4, start=start))
     next(batches)
@@ -218,6 +219,7 @@ def test_a_killed_receiver_is_an_error_and_a_new_loader_works(load, start):
 
 
 @pytest.mark.parametrize("event", ["receiver", "closed"])
+@pytest.mark.own_receiver
 def test_a_waiting_thread_is_woken_by_the_loaders_end(load, journal, event):
     def sample(index):
         journal.note("stuck")

@@ -11,6 +11,7 @@ from sources import SLOW, Indexed
 import stoker
 
 
+@pytest.mark.own_receiver
 def test_samples_run_in_the_calling_thread_and_only_when_asked_for(load):
     calls = []
     loader = load(Indexed(10, lambda i: calls.append((i, os.getpid(), threading.get_ident()))), 2, workers=0)

@@ -13,10 +13,11 @@ import numpy as np
 import profile_sources as planted
 import pytest
 from profile_sources import PLANTED, Calling
-from shared_receiver import receiver, receiver_is_let_go  # noqa: F401
 
 import stoker
 from stoker.profiling import figures, session
+
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,8 @@ from stoker.profiling.spans import HERE, Log
 from stoker_worker.profiling.events import Began, Described, Ended, Frame, Ticks, Unpacked, Work
 from stoker_worker.profiling.logbook import Cores
 
+pytestmark = pytest.mark.long
+
 STACK = (Frame("load", "data.py", 1),)
 
 

@@ -17,6 +17,8 @@ from workers import TOKEN, environment, long_lived
 import stoker
 from stoker_protocol import machine
 
+pytestmark = pytest.mark.long
+
 SOURCE = """
 class Data:
     def __len__(self):

@@ -22,6 +22,8 @@ from benchmarks.race.contestants import CONTESTANTS  # noqa: E402
 from benchmarks.race.workloads import RATE, WORKLOADS, Batches  # noqa: E402
 from benchmarks.runner import UnavailableError  # noqa: E402
 
+pytestmark = pytest.mark.long
+
 
 def race(*arguments: object, status: int = 0, **env: str) -> subprocess.CompletedProcess[str]:
     command = [sys.executable, "-m", "benchmarks.race", *map(str, arguments)]

@@ -181,6 +181,7 @@ def test_refresh_rebuilds_a_keyed_job_for_its_own_loader(load):
     assert (flat(first), flat(second)) == ([1, 2], [9, 2])
 
 
+@pytest.mark.own_receiver
 def test_loaders_built_from_many_threads_share_one_receiver_and_one_set_up(load, journal, start):
     def build(_):
         journal.meet("building", 6)
@@ -192,6 +193,7 @@ def test_loaders_built_from_many_threads_share_one_receiver_and_one_set_up(load,
     assert (journal.count("set-up"), len(receivers())) == (1, 1)
 
 
+@pytest.mark.own_receiver
 def test_loaders_can_come_and_go_on_many_threads(load):
     def run(length):
         with load(Indexed(length), 4) as loader:
@@ -216,6 +218,7 @@ def test_worker_init_runs_once_in_each_executor_before_its_samples(load, journal
 @pytest.mark.parametrize(
     "env", [{}, {"FLAVOUR": "mint", "CUDA_VISIBLE_DEVICES": "3"}], ids=["default", "given"]
 )
+@pytest.mark.own_receiver
 def test_env_is_set_before_set_up_and_hides_gpus_by_default(load, monkeypatch, start, env):
     def build():
         return [(os.environ["FLAVOUR"], os.environ["CUDA_VISIBLE_DEVICES"])]

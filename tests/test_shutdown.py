@@ -13,6 +13,8 @@ from sources import Indexed, pid
 
 import stoker
 
+pytestmark = pytest.mark.own_receiver
+
 PROMPTLY = 5.0  # seconds; the aim is one, on a machine that is not busy
 
 STUCK_IN = {

@@ -17,6 +17,8 @@ from workers import PACKAGES, environment
 
 import stoker
 
+pytestmark = pytest.mark.long
+
 SEED = 5
 
 
@@ -83,9 +85,10 @@ def test_a_sample_that_the_reference_loses_too_is_missed():
 @pytest.fixture
 def obedient(closing):
     """A process, and a function that has it run a line."""
-    code = "import mmap, os, sys\nkept = []\nfor line in sys.stdin: exec(line); print(flush=True)"
+    code = "import mmap, os, sys\nfrom stoker_protocol.syscalls import memfd_create\n"
+    code += "kept = []\nfor line in sys.stdin: exec(line); print(flush=True)"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    process = closing(subprocess.Popen([sys.executable, "-S", "-c", code], text=True, **pipes))
+    process = closing(subprocess.Popen([sys.executable, "-c", code], text=True, **pipes))
 
     def run(line):
         print(line, file=process.stdin, flush=True)
@@ -100,7 +103,7 @@ def obedient(closing):
         ("kept = [b'x' * 9_000_000, open(os.devnull), mmap.mmap(-1, 1)]", []),
         ("kept.append(b'x' * (9_000_000 if len(kept) == 8 else 1))", []),  # one step is no leak
         ("kept.append(b'x' * 500_000)", ["MB of PSS"]),
-        ("kept = kept or os.memfd_create('a'); os.write(kept, bytes(500_000))", ["MB in memfds"]),
+        ("kept = kept or memfd_create('a'); os.write(kept, bytes(500_000))", ["MB in memfds"]),
         ("kept.append(open(os.devnull))", ["descriptors"]),
         ("kept += mmap.mmap(-1, 1), mmap.mmap(-1, 1)", ["mappings"]),
     ],

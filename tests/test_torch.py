@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 from oracle import assert_same, batches_of, chunks, flat, lists
-from shared_receiver import receiver, receiver_is_let_go  # noqa: F401
 from sources import SLOW, Indexed, dying_once, row
 from torch.utils import data
 

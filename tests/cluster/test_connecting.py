@@ -134,6 +134,7 @@ def test_a_closed_cluster_refuses_new_work_and_its_loaders_go_on(pod, connect, l
             use()
 
 
+@pytest.mark.own_receiver
 def test_a_forgotten_cluster_leaves_no_process(pod):
     assert len(stoker.connect(pod.address).workers()) == 1
     gc.collect()

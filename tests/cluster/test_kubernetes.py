@@ -136,6 +136,7 @@ def test_a_loader_warns_of_a_ready_pod_that_it_cannot_reach(api, cluster, deaf_p
     wait_until(lambda: next(batches) is not None and warning in caplog.text, "the warning")
 
 
+@pytest.mark.own_receiver
 def test_an_older_receiver_uses_the_kubeconfig_of_now_and_keeps_nothing(
     api, pods, closing, monkeypatch, tmp_path
 ):

@@ -138,6 +138,7 @@ def test_in_the_clear_a_changed_pickle_is_never_loaded(pod, connect, load, closi
 
 
 @pytest.mark.ucx
+@pytest.mark.own_receiver
 def test_once_a_link_is_made_nobody_can_connect_to_ucx(pod, audit):
     run = audit(pod.address)
     run.take()

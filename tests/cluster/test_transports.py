@@ -88,6 +88,7 @@ def test_a_bad_variable_is_named(monkeypatch, name):
 
 @pytest.mark.not_ucx
 @pytest.mark.parametrize("encrypt", [False, True])
+@pytest.mark.own_receiver
 def test_with_cores_to_spare_each_connection_is_read_in_a_thread(pod, connect, load, monkeypatch, encrypt):
     monkeypatch.setenv("STOKER_DATA_THREADS", "2")
     source = Indexed(48, lambda index: row(index).repeat(64))
@@ -160,6 +161,7 @@ def test_a_job_that_starts_after_ucx_inherits_nothing_of_it(pod, connect, load):
 
 
 @pytest.mark.ucx
+@pytest.mark.own_receiver
 def test_an_idle_link_sleeps(pod, connect, load):
     fetch(load, connect(pod))
     threads = [thread for pid in (pod.pid, *processes.receivers()) for thread in lanes(pid)]

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from coordination import hang
-from shared_receiver import receiver, receiver_is_let_go  # noqa: F401
 from torch.utils import data
 from torch_datasets import Made, assert_same, noisy
 

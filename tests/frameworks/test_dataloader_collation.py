@@ -6,7 +6,6 @@ import types
 import numpy as np
 import pytest
 import torch
-from shared_receiver import receiver, receiver_is_let_go  # noqa: F401
 from torch.utils import data
 from torch_datasets import Made, Point, assert_same
 

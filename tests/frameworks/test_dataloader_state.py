@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from shared_receiver import receiver, receiver_is_let_go  # noqa: F401
 from torch.utils import data
 from torch_datasets import Made, NoisyStream, Split, assert_same, noisy
 

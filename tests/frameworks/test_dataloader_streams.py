@@ -5,7 +5,6 @@ import threading
 
 import pytest
 import torch
-from shared_receiver import receiver, receiver_is_let_go  # noqa: F401
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torch_datasets import ShuffledAlike, Split, give_stretch
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from coordination import free_port
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.timeout(240)
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -6,7 +6,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from shared_receiver import receiver, receiver_is_let_go  # noqa: F401
 from simulated_gpu import Gpu, Stream
 from torch.utils.data import default_collate
 from torch_datasets import Made

@@ -9,7 +9,6 @@ import numpy as np
 import processes
 import pytest
 import torch
-from shared_receiver import receiver, receiver_is_let_go  # noqa: F401
 from torch.nn.utils import rnn
 from torch_datasets import Made, Point, assert_same
 

@@ -1,14 +1,13 @@
 """Seeded fuzzing of all that reads bytes from another machine."""
 
 import contextlib
-import os
 import random
 import tracemalloc
 
 import msgspec
 import pytest
 
-from stoker_protocol import addresses, shipment, wire
+from stoker_protocol import addresses, shipment, syscalls, wire
 from stoker_protocol.channel import decode, encode
 from stoker_protocol.loop import Loop
 from stoker_protocol.messages import Done, Fault, Layout, Manifest, Slot, Task
@@ -115,7 +114,7 @@ def test_a_damaged_shipment_writes_only_inside_its_folder(tmp_path):
     for number in range(300):
         folder = tmp_path / str(number)
         folder.mkdir()
-        with open(os.memfd_create("damaged"), "wb", buffering=0) as file:
+        with open(syscalls.memfd_create("damaged"), "wb", buffering=0) as file:
             file.write(whole[:-40] + mutated(whole[-40:], chance))
             try:
                 shipment.unpack_files(file.fileno(), folder)

@@ -1,0 +1,86 @@
+"""Which tests a run has: `--suite` picks one of three, and `--ucx` keeps the cases that cross a transport.
+
+long        marked `long`: one test, or all of a file with `pytestmark = pytest.mark.long`
+frameworks  the rest of tests/frameworks, and of any file that imports a framework at its top
+core        all others
+
+Files are told apart by their text, so that a run imports only its own. Loaders fork the test's process, and
+that takes several times as long once torch is in it.
+"""
+
+import re
+
+import pytest
+
+SUITES = ("core", "frameworks", "long")
+ALL_LONG = re.compile(r"^pytestmark = .*\bmark\.long\b", re.MULTILINE)
+FRAMEWORK = re.compile(
+    r"^(import|from) (torch|jax|nvidia|dali_pipelines|stoker\.(torch|dali))\b", re.MULTILINE
+)
+TRANSPORTS = ("embedded", "ipc", "tcp")
+# They are about what a job is, which only the control connection hears of.
+NOT_OF_THE_TRANSPORT = ("test_shipping.py", "test_staleness.py", "test_warm_jobs.py")
+MARKS = {
+    "long": "belongs to `make test-long`",
+    "ucx": "needs UCX, and so runs only under --ucx",
+    "not_ucx": "is about ZeroMQ's data connection, or opens no data connection",
+    "everywhere": "run embedded, over ipc:// and over tcp://",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--suite", choices=SUITES, help="run only this suite")
+    parser.addoption(
+        "--ucx", action="store_true", help="run only the transport's tests, with tcp:// over UCX"
+    )
+
+
+def pytest_configure(config):
+    for name, meaning in MARKS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("everywhere"):
+        metafunc.parametrize("transport", TRANSPORTS)
+
+
+def suites_in(path, text):
+    if ALL_LONG.search(text):
+        return {"long"}
+    usual = "frameworks" if path.parent.name == "frameworks" or FRAMEWORK.search(text) else "core"
+    return {usual, "long"} if "mark.long" in text else {usual}
+
+
+def is_of_the_transport(path):
+    return path.parent.name == "cluster" and path.name not in NOT_OF_THE_TRANSPORT
+
+
+def pytest_ignore_collect(collection_path, config):
+    if not collection_path.match("test_*.py"):
+        return None
+    text, suite = collection_path.read_text(), config.getoption("suite")
+    if suite and suite not in suites_in(collection_path, text):
+        return True
+    if config.getoption("ucx") and not is_of_the_transport(collection_path):
+        return not re.search(r"mark\.(everywhere|ucx)\b|\btransport\b", text) or None
+    return None
+
+
+def belongs(item, suite, ucx):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    about_embedded_workers = params.get("workers") == 0 or params.get("start") == "spawn"
+    if about_embedded_workers and params.get("transport", "embedded") != "embedded":
+        return False
+    if suite and (suite == "long") != bool(item.get_closest_marker("long")):
+        return False
+    if not ucx:
+        return not item.get_closest_marker("ucx")
+    if item.get_closest_marker("not_ucx") or "ipc" in [v for v in params.values() if isinstance(v, str)]:
+        return False
+    return is_of_the_transport(item.path) or params.get("transport") == "tcp"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if belongs(item, config.getoption("suite"), config.getoption("ucx"))]
