@@ -28,6 +28,11 @@ if TYPE_CHECKING:
 _LAP_STRIDE = 1 << 32  # between the epochs of persistent workers
 
 
+def _can_pin() -> bool:
+    """torch.accelerator came in torch 2.6. Before that, a DataLoader pins only for CUDA."""
+    return bool(getattr(torch, "accelerator", torch.cuda).is_available())
+
+
 class Epoch:
     """It counts for its owner only from the first `next()`, since frameworks make iterators and drop them."""
 
@@ -36,7 +41,7 @@ class Epoch:
         self._bookmark = bookmark
         self._crews = crews
         self._streams = isinstance(owner.dataset, IterableDataset)
-        self._pins = owner.pin_memory and crews.device is None and torch.accelerator.is_available()
+        self._pins = owner.pin_memory and crews.device is None and _can_pin()
         self._displaced: weakref.ref[Epoch] | None = None
         self.open()
 
