@@ -1,15 +1,18 @@
 # A worker with only Stoker and NumPy. In a clone:
-#   docker build --file docker/Dockerfile --tag stoker:0.1.0 .
+#   docker build --file docker/Dockerfile --tag stoker:0.2.0 .
 # BASE_IMAGE needs python3 with venv, of the trainers' minor version.
 # With no network, run `make wheels` first, and add --build-arg PIP_NO_INDEX=1.
 ARG BASE_IMAGE=python:3.11-slim
 
+# A compiler that this stage installs does not reach the image.
 FROM ${BASE_IMAGE} AS build
 WORKDIR /src
 COPY . .
 ARG PIP_NO_INDEX=0
+ARG STOKER_REQUIRE_COMPILED=1
 RUN python3 -m venv /opt/stoker \
-    && /opt/stoker/bin/pip install --no-cache-dir --find-links=docker/wheels . dumb-init==1.2.5.post1
+    && /opt/stoker/bin/python docker/add_stoker.py wheel built \
+    && /opt/stoker/bin/python docker/add_stoker.py install built
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/stoker /opt/stoker

@@ -1,15 +1,19 @@
 """The one wheel installs from a file and from a git URL, and runs away from the checkout."""
 
+import os
 import shutil
 import subprocess
-import sys
-import sysconfig
 import venv
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import stoker
+
 ROOT = Path(__file__).parent.parent
+FOLDERS = ("protocol", "worker", "trainer_client")
+LOOPS = ("stoker_protocol._padding", "stoker_worker._copying", "stoker_worker._rows")
 PROGRAM = """
 import sys, stoker, stoker_protocol, stoker_worker.rows
 
@@ -20,6 +24,9 @@ for start in ("fork", "spawn"):
         print([batch.tolist() for batch in loader])
 print(stoker_worker.rows.RowWriter.__name__)
 """
+
+pytestmark = pytest.mark.timeout(120)
+needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 
 
 def run(*command, cwd):
@@ -32,17 +39,44 @@ def run(*command, cwd):
 def project(tmp_path):
     """A copy of what the wheel is made from."""
     folder = tmp_path / "project"
-    for name in ("protocol", "worker", "trainer_client"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "hatch_build.py"):
+    for name in FOLDERS:
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+    for name in ("pyproject.toml", "README.md", "setup.py", "MANIFEST.in"):
         shutil.copy(ROOT / name, folder)
     return folder
 
 
-def built_file(project):
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=project)
-    (wheel,) = (project / "dist").iterdir()
-    return str(wheel)
+@pytest.fixture
+def python(tmp_path, monkeypatch):
+    """Of a new venv. It borrows the dependencies and pip of this one, so that no test needs a network.
+
+    It does not get the editable Stoker: .pth files are not read in a folder that a .pth file adds.
+    """
+    monkeypatch.delenv("STOKER_REQUIRE_COMPILED", raising=False)
+    monkeypatch.setenv("CFLAGS", "-O0 -g0")  # quicker
+    venv.create(tmp_path / "venv")
+    (site_packages(tmp_path) / "dependencies.pth").write_text(str(Path(np.__file__).parents[1]))
+    return tmp_path / "venv/bin/python"
+
+
+def site_packages(tmp_path):
+    return next(tmp_path.glob("venv/lib/*/site-packages"))
+
+
+def install(python, *what):
+    options = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--no-compile")
+    run(python, "-m", "pip", "install", *options, *what, cwd=python.parent)
+
+
+def files_of(folder, *patterns):
+    return {str(path.relative_to(folder)) for each in patterns for path in folder.glob(f"stoker*/**/{each}")}
+
+
+def built(python, project, kind):
+    run(python, "-m", "build", f"--{kind}", "--no-isolation", project, cwd=python.parent)
+    (file,) = (project / "dist").iterdir()
+    assert file.name.startswith(f"stoker-{stoker.__version__}")
+    return file
 
 
 def git_url(project):
@@ -54,21 +88,35 @@ def git_url(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.timeout(120)
-@pytest.mark.parametrize(("requirement", "compiler"), [(built_file, "absent"), (git_url, "cc")])
-def test_an_installed_copy_runs(project, tmp_path, monkeypatch, requirement, compiler):
-    if compiler == "cc" and not shutil.which("cc"):
-        pytest.skip("there is no C compiler")
-    monkeypatch.setenv("CC", compiler if compiler == "cc" else str(tmp_path / compiler))
-    prefix = tmp_path / "venv"
-    venv.create(prefix)
-    python = prefix / "bin/python"
-    # The dependencies and pip come from this environment, so that the test needs no network. Its own
-    # editable Stoker does not: .pth files are not read in a folder that a .pth file adds.
-    (next(prefix.glob("lib/*/site-packages")) / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    options = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
-    run(python, "-m", "pip", "install", *options, requirement(project), cwd=tmp_path)
+@pytest.mark.parametrize(
+    ("kind", "compiles"),
+    [("wheel", False), *(pytest.param(kind, True, marks=needs_compiler) for kind in ("sdist", "git"))],
+)
+def test_an_installed_copy_runs(project, python, tmp_path, monkeypatch, kind, compiles):
+    monkeypatch.setenv("CC", "cc" if compiles else str(tmp_path / "absent"))
+    install(python, git_url(project) if kind == "git" else built(python, project, kind))
+    shipped = "*.py", "*.pyi", "py.typed"
+    expected = set().union(*(files_of(project / name, *shipped) for name in FOLDERS))
+    assert files_of(site_packages(tmp_path), *shipped, "*.[ch]") == expected
+    assert len(files_of(site_packages(tmp_path), "*.so")) == compiles * len(LOOPS)
     shutil.rmtree(project)
     *batches, writer = run(python, "-c", PROGRAM, cwd=tmp_path).splitlines()
     assert batches == 2 * ["[[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]"]
-    assert writer == ("CompiledWriter" if compiler == "cc" else "GeneratedWriter")
+    assert writer == ("CompiledWriter" if compiles else "GeneratedWriter")
+
+
+def test_a_failed_compile_is_an_error_on_request(project, python, monkeypatch):
+    monkeypatch.setenv("CC", shutil.which("false"))
+    monkeypatch.setenv("STOKER_REQUIRE_COMPILED", "1")
+    with pytest.raises(AssertionError, match=r"false'.* (failed with|returned non-zero) exit"):
+        install(python, project)
+
+
+@needs_compiler
+def test_an_editable_install_compiles_in_place(project, python, tmp_path):
+    before = set(os.listdir(project))
+    install(python, "--editable", project)
+    assert set(os.listdir(project)) == before
+    for name in LOOPS:
+        file = run(python, "-c", f"import {name} as loop; print(loop.__file__)", cwd=tmp_path)
+        assert Path(file).is_relative_to(project)

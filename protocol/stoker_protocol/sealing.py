@@ -32,7 +32,10 @@ class Cipher:
 
     def open_into(self, frame: memoryview, place: memoryview) -> None:
         try:
-            self._aead.decrypt_into(self._nonce(), frame, None, place)
+            if hasattr(self._aead, "decrypt_into"):  # from cryptography 47
+                self._aead.decrypt_into(self._nonce(), frame, None, place)
+            else:
+                place[:] = self._aead.decrypt(self._nonce(), frame, None)
         except self._invalid:
             raise ValueError("a batch was changed on its way") from None
 

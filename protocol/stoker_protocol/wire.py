@@ -14,7 +14,7 @@ from stoker_protocol.messages import Done, Manifest, Report, Reuse, Task
 from stoker_protocol.orders import Record
 
 VERSIONS = [1]
-RELEASE = "0.1.0"
+RELEASE = "0.2.0"
 
 PING_SECONDS = 0.25
 PULSE_SECONDS = 1.0

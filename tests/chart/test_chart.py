@@ -68,7 +68,10 @@ def test_hadolint_is_content():
 
 
 def test_the_chart_is_of_this_release():
-    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == stoker.__version__
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == stoker.__version__
+    for dockerfile in ("docker/Dockerfile", "docker/rdma/Dockerfile"):
+        assert f"stoker:{stoker.__version__}" in (ROOT / dockerfile).read_text()
 
 
 def test_selectors_take_the_workers_and_not_the_test_pod():

@@ -4,7 +4,7 @@ import glob
 import importlib.util
 import os
 
-NOT_INSTALLED = "UCXX is not installed: install Stoker with its ucx extra"
+NOT_INSTALLED = "UCXX is not installed: install Stoker with its ucx extra, or with ucx13 for CUDA 13"
 
 
 def installed() -> bool:

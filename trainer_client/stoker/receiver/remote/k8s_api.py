@@ -1,6 +1,7 @@
 """Lists and watches one Service's EndpointSlices through the `kubernetes` client. All but `interrupt` blocks.
 
-The client gives credentials and connections. Its generated API and models would only add to the start-up.
+The client gives credentials and connections. Its generated API differs from release to release, and its
+models would only add to the start-up.
 """
 
 import contextlib
@@ -12,7 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import urllib3
 from kubernetes import client, config
+from kubernetes.client import rest
 from kubernetes.watch.watch import iter_resp_lines
 from msgspec import DecodeError, Raw, Struct, json
 
@@ -62,15 +65,14 @@ class Api:
         self._secrets: list[int] = []
         self._watched: Any = None
         self._interrupted = False
-        settings = client.Configuration(retries=False)
-        settings.socket_options = _KEEP_ALIVE
+        settings = self._settings = client.Configuration()
         if service.kubeconfig:
             self._load_kubeconfig(settings)
         else:
             config.load_incluster_config(settings)
         self.host: str = settings.host
-        self._client = client.ApiClient(settings)
-        self._client.user_agent = f"stoker/{wire.RELEASE}"
+        self._connections = rest.RESTClientObject(settings).pool_manager
+        self._connections.connection_pool_kw["socket_options"] = _KEEP_ALIVE
 
     def slices(self) -> tuple[list[Slice], str]:
         """With the version to watch from."""
@@ -94,25 +96,30 @@ class Api:
         """Ends a watch that another thread is reading, or is about to."""
         self._interrupted = True
         with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):  # if there is none
-            self._watched.shutdown()
+            if hasattr(self._watched, "shutdown"):  # from urllib3 2.3
+                self._watched.shutdown()
+            else:
+                self._watched.connection.sock.shutdown(socket.SHUT_RD)
 
     def close(self) -> None:
-        self._client.close()
+        self._connections.clear()
         while self._secrets:
             os.close(self._secrets.pop())
 
     def _get(self, query: dict[str, str], patience: float) -> Any:
-        request = self._client.param_serialize(
+        service = self._service
+        headers = {"Accept": "application/json", "User-Agent": f"stoker/{wire.RELEASE}"}
+        if token := self._settings.auth_settings().get("BearerToken", {}).get("value"):  # which renews it
+            headers["Authorization"] = token
+        response = self._connections.request(
             "GET",
-            f"/apis/discovery.k8s.io/v1/namespaces/{self._service.namespace}/endpointslices",
-            query_params=[
-                ("labelSelector", f"kubernetes.io/service-name={self._service.name}"),
-                *query.items(),
-            ],
-            header_params={"Accept": "application/json"},
-            auth_settings=["BearerToken"],
+            f"{self.host}/apis/discovery.k8s.io/v1/namespaces/{service.namespace}/endpointslices",
+            fields={"labelSelector": f"kubernetes.io/service-name={service.name}", **query},
+            headers=headers,
+            timeout=urllib3.Timeout(connect=_CONNECT_SECONDS, read=patience),
+            retries=False,
+            preload_content=False,
         )
-        response = self._client.call_api(*request, _request_timeout=(_CONNECT_SECONDS, patience)).response
         if response.status == 200:
             return response
         try:

@@ -48,7 +48,7 @@ class K8sFinder:
 
                 api = self._api = Api(self._service)
             except Exception as error:
-                text = f"the kubernetes package (version 37 or later) cannot use {self._credentials}"
+                text = f"the kubernetes package cannot use {self._credentials}"
                 yield Finding(None, Problem(f"{text}: {type(error).__name__}: {error}", "mismatch"))
                 self._pause()
                 continue
