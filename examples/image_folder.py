@@ -91,13 +91,20 @@ def stream(root: Path, repeat: int, args: argparse.Namespace) -> None:
 
     started = time.perf_counter()
     loader = stoker.Loader(
-        dataset, args.batch_size, shuffle=True, workers=args.workers, on_error="skip", max_errors=len(dataset)
+        dataset,
+        args.batch_size,
+        shuffle=True,
+        shard="auto",  # under srun, mpirun or torchrun, each rank gets its own part
+        even=False,
+        workers=args.workers,
+        on_error="skip",
+        max_errors=len(dataset),
     )
-    with loader, logging_redirect_tqdm(), tqdm(total=len(dataset), unit=" images") as bar:
+    with loader, logging_redirect_tqdm(), tqdm(total=len(loader), unit=" batches") as bar:
         for step, (images, _labels) in enumerate(loader):
             if step == 0 and args.preview:
                 Image.fromarray(np.hstack(images[:16])).save(args.preview)
-            bar.update(len(images))
+            bar.update()
         seconds = time.perf_counter() - started
         stats = loader.stats()
 

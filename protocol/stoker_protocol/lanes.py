@@ -28,7 +28,7 @@ def wanted() -> int:
     """Zero where no core is to spare."""
     if (count := asked()) is not None:
         return count
-    cores = machine.usable_cores() // machine.local_ranks()
+    cores = machine.core_share()
     return min(cores // 2, _MOST) if cores >= _FEWEST_CORES else 0
 
 

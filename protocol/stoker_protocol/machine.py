@@ -9,19 +9,34 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from stoker_protocol import launchers
 from stoker_protocol.limits import MAX_BATCH_BYTES
 
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores in the affinity mask, or the cgroup's CPU quota if that is less."""
-    cores = float(len(os.sched_getaffinity(0)))
-    for folder in _cgroups(root, "cpu"):
-        words = _words(folder / "cpu.max") or (
-            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+    return max(1, math.ceil(min(len(os.sched_getaffinity(0)), _quota(root))))
+
+
+def core_share(root: Path = Path("/")) -> int:
+    """This rank's part of what the ranks on this node have together. So cores that the launcher has bound
+    to one rank are not divided again, while a socket that it has bound to several is."""
+    found = launchers.placement()
+    together = math.ceil(min(found.cores or len(launchers.launchers_mask(found)), _quota(root)))
+    return max(1, min(usable_cores(root), together // found.on_node))
+
+
+def core_limit(root: Path = Path("/")) -> str | None:
+    """Words for what keeps this process from the machine's other cores, if anything does, and the cure."""
+    allowed, quota, cores = len(os.sched_getaffinity(0)), _quota(root), os.cpu_count() or 1
+    if quota < allowed:
+        return f"the cgroup's CPU quota allows {quota:g} of the machine's {cores} cores. Raise the CPU limit"
+    if allowed < cores:
+        return (
+            f"the affinity mask allows this process {allowed} of the machine's {cores} cores. Widen it "
+            "(taskset, srun --cpus-per-task, mpirun --bind-to none)"
         )
-        if len(words) == 2 and words[0].isdigit():
-            cores = min(cores, int(words[0]) / int(words[1]))
-    return max(1, math.ceil(cores))
+    return None
 
 
 @functools.cache
@@ -33,12 +48,6 @@ def usable_memory(root: Path = Path("/")) -> int:
         if words and words[0].isdigit():
             size = min(size, int(words[0]))
     return size
-
-
-def local_ranks() -> int:
-    """How many trainers share this machine."""
-    value = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, int(value)) if value.isdecimal() else 1
 
 
 def largest_batch() -> int:
@@ -60,13 +69,25 @@ def largest_ring() -> int:
 
 def memory_share() -> int:
     """A quarter of this rank's share of the machine's memory."""
-    return usable_memory() // (4 * local_ranks())
+    return usable_memory() // (4 * launchers.placement().on_node)
 
 
 def allow_all_descriptors() -> None:
     with contextlib.suppress(OSError, ValueError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _quota(root: Path) -> float:
+    """In cores."""
+    cores = math.inf
+    for folder in _cgroups(root, "cpu"):
+        words = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(words) == 2 and words[0].isdigit():
+            cores = min(cores, int(words[0]) / int(words[1]))
+    return cores
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

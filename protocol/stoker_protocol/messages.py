@@ -186,6 +186,7 @@ class Done(Record):
     fault: Fault | None = None
     forgiven: list[Fault] = []  # noqa: RUF012 (msgspec copies it)
     reuse: Reuse | None = None
+    python_loops: bool = False  # they took its samples, for want of the compiled ones
 
     @property
     def spent(self) -> float:

@@ -77,6 +77,7 @@ class Welcome(Record):
     ucx: UcxEnd | None = None  # in place of the data port
     no_ucx: str = ""  # why not, if it was asked for
     shares: bool = False  # it heeds Task.share
+    compiled: bool | None = None  # it has the compiled loops; release 0.1 does not say
 
 
 class Refusal(Record):

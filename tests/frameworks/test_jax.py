@@ -31,3 +31,13 @@ def test_two_processes(closing):
     for process in ranks:
         output = process.communicate()[0]
         assert process.returncode == 0 and "all is well" in output, output
+
+
+def test_a_forked_callback_keeps_off_the_trainers_accelerator(script):
+    code = """
+        import jax
+        source = sources.Indexed(1, lambda _: jax.numpy.zeros(1).device.platform)
+        with stoker.Loader(source, None, workers=1) as loader:
+            print(*loader, loader.stats()["start"], jax.config.jax_platforms)
+    """
+    assert script(code, JAX_PLATFORMS="tpu").output() == "cpu fork tpu"

@@ -49,6 +49,7 @@ class WorkerInfo:
     executors: int
     draining: bool
     jobs: list[JobInfo]
+    compiled: bool | None = None  # whether it has the compiled loops; None from a worker of release 0.1
 
 
 def connect(
@@ -213,6 +214,7 @@ def workers_in(answer: Answer) -> list[WorkerInfo]:
             executors=pod.welcome.executors,
             draining=pod.draining,
             jobs=[JobInfo(**asdict(job)) for job in pod.status.jobs],
+            compiled=pod.welcome.compiled,
         )
         for pod in sorted(answer.pods, key=lambda pod: pod.address)
     ]

@@ -53,7 +53,8 @@ class Workers:
             try:
                 local = remote = None
                 if options.workers:
-                    local = self._open_job(JobPlan(job, options.key, self.start, options.name), fresh)
+                    own = snapshot.with_fitting_threads(job, options.workers)
+                    local = self._open_job(JobPlan(own, options.key, self.start, options.name), fresh)
                 if options.cluster:
                     plan = JobPlan(job, options.key, "cluster", options.name, options.cluster.ship)
                     remote = Remote(options.cluster.settings, self._open_job(plan, fresh), fresh)

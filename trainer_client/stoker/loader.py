@@ -4,13 +4,17 @@ import math
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 from stoker import company
 from stoker.cluster import Cluster
 from stoker.options import Options
 from stoker.reader import END, Reader
 from stoker_protocol import arguments
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class Loader:
@@ -29,7 +33,7 @@ class Loader:
         sampler: An iterable of keys, which runs in the trainer.
         batch_sampler: An iterable of lists of keys.
         steps: Batches an epoch, or `math.inf`. The source repeats.
-        shard: `(rank, world_size)`, or "auto".
+        shard: `(rank, world_size)`, "auto", or torch's ProcessGroup or one-dimensional DeviceMesh.
         even: Give all ranks as many batches, repeating a sample if it takes that.
         collate: "stack", "pad", "list", "concat", or a function of the list of samples.
         to: The kind of array in a batch: "numpy", "torch", "jax" or "cupy".
@@ -61,7 +65,7 @@ class Loader:
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Iterable[Any]] | None = None,
         steps: int | float | None = None,
-        shard: Sequence[int] | Literal["auto"] | None = None,
+        shard: 'Sequence[int] | Literal["auto"] | ProcessGroup | DeviceMesh | None' = None,
         even: bool = True,
         collate: Literal["stack", "pad", "list", "concat"] | Callable[[Any], Any] = "stack",
         to: str = "numpy",
@@ -98,6 +102,7 @@ class Loader:
         """Begins the next epoch if the last iterator yielded a batch, and ends that iterator."""
         with self._reader.lock:
             self._reader.check()
+            self._reader.follow_launcher()
             if not self._iterated:
                 self._iterated = True
                 company.warn_if_alone(self._reader)
@@ -108,6 +113,9 @@ class Loader:
 
     def __len__(self) -> int:
         """Batches an epoch on this rank. Waits for set-up if only set-up can tell."""
+        if not self._reader.feed.closed and self._reader.options.for_new_rank():
+            with self._reader.lock:
+                self._reader.follow_launcher()
         return self._reader.length()
 
     def __bool__(self) -> bool:
@@ -160,6 +168,7 @@ class Loader:
         reader = self._reader
         with reader.lock:
             reader.check()
+            reader.follow_launcher()
             used = reader.progress.used
             reader.load_state_dict(state)
             self._live, self._moved = None if used else self._live, True

@@ -1,5 +1,6 @@
 """Checks a Loader's arguments, and fills in the automatic ones."""
 
+import copy
 import math
 import os
 from dataclasses import dataclass
@@ -52,6 +53,8 @@ class Options:
 
     def __post_init__(self) -> None:
         self.given_source, self.source = self.source, sources.uncached(self.source)
+        self._follows_launcher = ranks.is_auto(self.shard)
+        self._given_sizes = self.workers, self.memory
         self._check_output()
         self._check_order()
         self._check_samplers()
@@ -67,7 +70,7 @@ class Options:
 
     def settings(self, length: int | None) -> Settings:
         rank, world = self.shard or (0, 1)
-        own_rank, unsharded = self._unsharded
+        own_rank, unsharded, _ = self.unsharded
         return Settings(
             recipe=Recipe(
                 self.seed,
@@ -97,6 +100,24 @@ class Options:
             cached=self.given_source is not self.source,
             variables=variables_for(self.source) if self.share and self._spawns else {},
         )
+
+    def for_new_rank(self) -> "Options | None":
+        """A copy, if `shard="auto"` has come to mean one of several ranks since construction."""
+        if not self._follows_launcher:
+            return None
+        try:
+            shard = ranks.of_shard("auto", self.output.ranks())
+        except ValueError:
+            if self.shard[1] > 1:  # the launcher is taking its variables away
+                return None
+            raise
+        if shard == self.shard or shard[1] == 1:
+            return None
+        moved = copy.copy(self)
+        moved.shard, (moved.workers, moved.memory) = shard, self._given_sizes
+        moved._check_samplers()
+        moved._check_workers()
+        return moved
 
     def sampler_with_epochs(self) -> Any:
         """The sampler that has `set_epoch`, if any: perhaps the one inside a batch sampler."""
@@ -134,7 +155,7 @@ class Options:
         self.even = arguments.flag("even", self.even)
         if self.steps is not None and not (isinstance(self.steps, float) and self.steps == math.inf):
             self.steps = arguments.integer("steps", self.steps, 1)
-        self._unsharded = (self.output.ranks() or ranks.detected()) if self.shard is None else (0, 1)
+        self.unsharded = ranks.without_shard(self.output.ranks()) if self.shard is None else ranks.Unsharded()
         self.shard = None if self.shard is None else ranks.of_shard(self.shard, self.output.ranks())
 
     def _check_samplers(self) -> None:
@@ -160,7 +181,7 @@ class Options:
         if self.workers is None and self.cluster:
             self.workers = 0
         elif self.workers is None:
-            self.workers = min(MAX_WORKERS, max(1, machine.usable_cores() // machine.local_ranks()))
+            self.workers = min(MAX_WORKERS, machine.core_share())
         self.workers = arguments.integer("workers", self.workers, 0, MAX_WORKERS)
         self.start = arguments.choice("start", self.start, ("auto", "fork", "spawn"))
         if self.prefetch is not None:

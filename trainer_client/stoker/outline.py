@@ -18,16 +18,16 @@ class Outline:
     def __init__(self, options: Options) -> None:
         self._options = options
         source = options.source
-        self._guess: SourceInfo | None = None
+        self.guess: SourceInfo | None = None
         self.certain = not isinstance(source, sources.Factory) and not traits.restores_state(source)
         if isinstance(source, sources.Factory):
             self.settings = options.settings(source.length)
         else:
-            self._guess = sources.describe(source, measure=self.certain)
-            self.settings = options.settings(self._guess.length)
-            if self.certain and (missing := rules.missing_length(self.settings, self._guess)):
+            self.guess = sources.describe(source, measure=self.certain)
+            self.settings = options.settings(self.guess.length)
+            if self.certain and (missing := rules.missing_length(self.settings, self.guess)):
                 raise TypeError(missing)
-            if objection := rules.objection(self.settings, self._guess):
+            if objection := rules.objection(self.settings, self.guess):
                 raise ValueError(objection)
         supplier = BucketingSupplier if self.settings.cached and options.cluster else Supplier
         self.supplier = supplier(options, self.settings) if self.settings.supplied else None
@@ -41,7 +41,7 @@ class Outline:
         if self.supplier:
             length, size = self.supplier.length(), self.supplier.size
         else:
-            info = self._guess
+            info = self.guess
             if length is None and not self.certain:
                 info = ask()
                 length = info.length
@@ -65,7 +65,7 @@ class Outline:
     def origin(self, info: SourceInfo | None) -> Origin:
         """`info` is what set-up has reported, if it has."""
         options, settings = self._options, self.settings
-        info = info or self._guess
+        info = info or self.guess
         length = info.length if info else settings.length
         if self.supplier and not options.sampled:
             length = self.supplier.length()

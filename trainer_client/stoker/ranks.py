@@ -1,40 +1,81 @@
-"""Which rank this process is."""
+"""What a loader's `shard` comes to."""
 
-import os
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
-from stoker_protocol import arguments
+from stoker_protocol import arguments, launchers
 
-
-def of_torch() -> tuple[int, int] | None:
-    """The rank and world size, if torch.distributed has been initialised."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return None
+_NON_GROUP_MEMBER = -100  # what torch's new_group returns to a rank that is not in the group
 
 
-def detected() -> tuple[int, int]:
-    """The rank and world size from torch.distributed, else from the environment, else (0, 1)."""
-    if found := of_torch():
-        return found
-    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if world in ("", "1"):
-        return 0, 1
-    if not (rank.isdecimal() and world.isdecimal() and int(rank) < int(world)):
-        raise ValueError(
-            f"shard cannot be told from RANK={arguments.show(rank)} and WORLD_SIZE={arguments.show(world)}: "
-            "mend them, or pass shard=(rank, world_size)"
-        )
-    return int(rank), int(world)
+class Unsharded(NamedTuple):
+    """The run around a loader that was given no `shard`."""
+
+    rank: int = 0
+    world: int = 1
+    # Slurm's and MPI's ranks may be separate runs, as in a sweep, so they get no error.
+    warning: str | None = None
+
+
+def is_auto(shard: Any) -> bool:
+    return isinstance(shard, str) and shard == "auto"
 
 
 def of_shard(shard: Any, by_framework: tuple[int, int] | None) -> tuple[int, int]:
-    if isinstance(shard, str) and shard == "auto":
-        return by_framework or detected()
+    if is_auto(shard):
+        return by_framework or _told_by(launchers.placement())
+    if found := _of_torch_group(shard):
+        return found
     if not isinstance(shard, tuple | list) or len(shard) != 2:
         error = ValueError if isinstance(shard, str | tuple | list) else TypeError
-        raise error(f'shard must be (rank, world_size) or "auto", not {arguments.show(shard)}')
+        raise error(
+            'shard must be (rank, world_size), "auto", a ProcessGroup or a DeviceMesh, '
+            f"not {arguments.show(shard)}"
+        )
     world = arguments.integer("shard's world size", shard[1], 1)
     return arguments.integer("shard's rank", shard[0], 0, world - 1), world
+
+
+def without_shard(by_framework: tuple[int, int] | None) -> Unsharded:
+    if by_framework:
+        return Unsharded(*by_framework)
+    found = launchers.placement()
+    if found.launcher not in (launchers.SLURM, launchers.MPI):
+        return Unsharded(*_told_by(found))
+    if found.world == 1 and not found.unclear:
+        return Unsharded()
+    return Unsharded(
+        warning=f"shard is missing, though {found.launcher} has started "
+        f"{'several' if found.unclear else found.world} ranks, so each gets the same samples. "
+        'Pass shard="auto", or shard=(0, 1) if the source shards itself or every rank needs all'
+    )
+
+
+def _told_by(found: launchers.Placement) -> tuple[int, int]:
+    if found.unclear:
+        raise ValueError(
+            f"shard cannot be told from {found.unclear}: mend them, or pass shard=(rank, world_size)"
+        )
+    return found.rank, found.world
+
+
+def _of_torch_group(shard: Any) -> tuple[int, int] | None:
+    distributed = sys.modules.get("torch.distributed")
+    if not distributed or not distributed.is_available():
+        return None
+    if isinstance(shard, distributed.ProcessGroup):
+        return shard.rank(), shard.size()
+    if type(shard) is int and shard == _NON_GROUP_MEMBER:
+        raise ValueError(
+            "shard is a ProcessGroup that this rank is no member of: pass the group that it is in"
+        )
+    if not isinstance(shard, getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", ())):
+        return None
+    if shard.ndim != 1:
+        raise ValueError(
+            f"shard is a DeviceMesh of {shard.ndim} dimensions. Pass the one along which ranks get different "
+            'data, as in mesh["dp"]'
+        )
+    if (coordinate := shard.get_coordinate()) is None:
+        raise ValueError("shard is a DeviceMesh that this rank is no member of: pass the mesh that it is in")
+    return coordinate[0], shard.size()

@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 from stoker import reports, snapshot, state
+from stoker.cautions import cautions
 from stoker.connection import Connection, Workers
 from stoker.feed import Feed
 from stoker.inline import Inline
@@ -45,6 +46,7 @@ class Reader:
         snapshot.warn_of_unkept_bounds()
         self._connect(None)
         self.tally = Tally(options.name, self.feed.connection.leases, self._connected_at)
+        self._fit_tally()
         try:
             options.output.check(options, self._outline.samples())
         except BaseException:
@@ -63,8 +65,27 @@ class Reader:
         old = self.feed, self._porter
         self._connect(self._outline)
         self.tally.follow(self.feed.connection.leases)
+        self._fit_tally()
         self._stuck = None
         _disconnect(*old)
+
+    def follow_launcher(self) -> None:
+        """Lightning's first rank builds its loader as a lone process, and learns of the others in `fit`."""
+        if (options := self.options.for_new_rank()) is None:
+            return
+        before, self.options = self.options, options
+        try:
+            self.refresh()
+        except BaseException:
+            self.options = before
+            raise
+        text = 'shard="auto" now means rank {} of {}'.format(*options.shard)
+        if self.tally.batches:
+            self.tally.warn_once(
+                f"{text}. Its batches so far were for rank {before.shard[0]} of {before.shard[1]}"
+            )
+        else:
+            log(logging.INFO, options.name, text)
 
     def close(self) -> None:
         if os.getpid() == self._owner and not self.feed.closed:
@@ -123,6 +144,9 @@ class Reader:
             before = progress.place
             feed.batches_left = (self.options.steps or math.inf) - before.step
             delivery = feed.take(before.cursor)
+            if not self._cautioned:
+                self._cautioned = True
+                self._caution(feed.info)
             if delivery.fault or delivery.forgiven:
                 self._account_for_errors(delivery)
             if delivery.form is not Form.NOTHING:
@@ -135,6 +159,7 @@ class Reader:
                 )
         progress.used = progress.used or progress.place.step > 0
         feed.report()
+        self.tally.end_epoch()
         return END
 
     def length(self) -> int:
@@ -203,6 +228,7 @@ class Reader:
         outline = Outline(options)
         if earlier and earlier.supplier and (options.sampled or earlier.supplier.one_shot):
             outline.supplier = earlier.supplier  # its keys are no part of the snapshot
+            outline.supplier.deal_by(outline.settings)
         job = options.job()
         connection: Connection
         if not options.inline:
@@ -212,6 +238,17 @@ class Reader:
         self._outline, self._connected_at = outline, started
         self.feed = Feed(connection, outline.settings, outline.supplier, options.name)
         self._porter = options.output.porter(connection.leases)
+
+    def _fit_tally(self) -> None:
+        """To a new connection."""
+        options = self.options
+        self.tally.local_executors = None if options.cluster else max(1, options.workers)
+        self._cautioned = False
+        self._caution(self._outline.guess)
+
+    def _caution(self, info: SourceInfo | None) -> None:
+        for text in cautions(self.options, info) if info else ():
+            self.tally.warn_once(text)
 
     def _hand_over(self, delivery: Delivery) -> Any:
         tally, feed, progress = self.tally, self.feed, self.progress

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from stoker.logs import log, logger
-from stoker_protocol import classes, offering
+from stoker_protocol import classes, machine, offering
 from stoker_protocol.channel import Channel, Hangup
 from stoker_protocol.messages import Broken, Launch, Pack, Shipment, ToTemplate
 from stoker_protocol.shipment import Pickled
@@ -46,7 +46,15 @@ class JobPlan(NamedTuple):
 
 def fork_is_safe() -> bool:
     """JAX's runtime has threads whose locks a fork would find held. Importing JAX starts none."""
-    return not getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
+    distributed = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    return not (
+        getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
+        or getattr(distributed, "client", None)
+    )
+
+
+def with_fitting_threads(job: Job, executors: int) -> Job:
+    return replace(job, env=native_threads.within(machine.core_share(), executors, job.env) | job.env)
 
 
 def start_method(asked: str, env: dict[str, str]) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 
+from stoker_protocol import launchers
 from stoker_protocol.labels import printable
 
 
@@ -14,7 +15,7 @@ class StatusLine:
         self.enabled = False
         self._shown = False
         with contextlib.suppress(AttributeError, ValueError):
-            self.enabled = sys.stderr.isatty() and os.environ.get("LOCAL_RANK", "0") == "0"
+            self.enabled = sys.stderr.isatty() and launchers.placement().local_rank == 0
 
     def show(self, text: str) -> None:
         self._shown = True

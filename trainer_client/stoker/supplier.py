@@ -67,6 +67,15 @@ class Supplier:
         self._sent = 0  # of those
         self._taken = 0
 
+    def deal_by(self, settings: Settings) -> None:
+        """If they are another rank's, what has been drawn and not taken is dealt again."""
+        if (settings.rank, settings.world) != (self._settings.rank, self._settings.world):
+            untaken = [key for step in list(self._steps)[self._taken :] for key in step.drawn]
+            self._drawn_ahead.extendleft(reversed(untaken))
+            self._steps.clear()
+            self._cursor, self._sent, self._taken = None, 0, 0
+        self._settings = settings
+
     def length(self) -> int | None:
         try:
             return len(self._keys) if isinstance(self._keys, Sized) else None

@@ -12,9 +12,14 @@ from stoker.causes import CAUSES
 from stoker.leases import Leases
 from stoker.logs import log
 from stoker.receiver.messages import Gauge, waited_seconds
+from stoker_protocol import machine
+from stoker_protocol.compiled_loops import HOW_TO_COMPILE
 from stoker_protocol.messages import Reuse
 
 _STARVED_SECONDS = 1.0
+# The Python loops are worth a warning after so many small samples, and with this share of the time waited.
+_SLOWED_SAMPLES = 4096
+_SLOWED_WAIT = 0.1
 
 
 @dataclass
@@ -31,6 +36,7 @@ class Tally:
     first_batch_seconds: float | None = None
     key_seconds: float = 0.0
     unpack_seconds: float = 0.0
+    local_executors: int | None = None  # None with a cluster
     _reuse: Reuse = field(default_factory=Reuse)
     _earlier: Counter[int] = field(default_factory=Counter)  # the gauges of feeds that refresh() has replaced
     _bottleneck: Bottleneck = field(default_factory=Bottleneck)
@@ -40,6 +46,7 @@ class Tally:
     _reading_due: float = 0.0
     _wait_before_first: float = 0.0
     _advised: bool = False
+    _warned: set[str] = field(default_factory=set)
 
     def follow(self, leases: Leases) -> None:
         self._earlier.update({gauge: self.leases.gauges[gauge] for gauge in Gauge})
@@ -51,6 +58,7 @@ class Tally:
         for count in "batches", "samples", "bytes", "key_seconds", "unpack_seconds":
             setattr(self, count, getattr(earlier, count))
         self._bottleneck.told, self._advised = earlier._bottleneck.told, earlier._advised
+        self._warned = earlier._warned
 
     def total(self, gauge: Gauge) -> int:
         return self._earlier[gauge] + self.leases.gauges[gauge]
@@ -93,7 +101,18 @@ class Tally:
             self._advise_on_one_stream(reading, idle_workers + 1)
         if (starved := self._bottleneck.note(reading)) and starved.limit and not self._advised:
             cause, cure = CAUSES[starved.limit]
+            if starved.limit == "workers" and (limit := self._core_limit()):
+                cure = f"{limit}, use a cluster, or find what makes samples slow with `stoker profile`"
             text = f"the trainer waits {starved.wait_share:.0%} of the time for {cause}: {cure}"
+            log(logging.WARNING, self.name, text)
+        self._advise_on_python_loops(reading)
+
+    def end_epoch(self) -> None:
+        self._advise_on_python_loops(self.reading())
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
             log(logging.WARNING, self.name, text)
 
     def count_reuse(self, reuse: Reuse) -> None:
@@ -111,9 +130,26 @@ class Tally:
             "share_hit_rate": shared / (shared + unshared) if shared + unshared else None,
         }
 
-    def _advise_on_one_stream(self, reading: Reading, workers: int) -> None:
+    def _core_limit(self) -> str | None:
+        """If more executors would find no core."""
+        return machine.core_limit() if (self.local_executors or 0) >= machine.core_share() else None
+
+    def _since_first_batch(self, reading: Reading) -> tuple[float, float]:
+        """The seconds waited, and their share of the time."""
         waited = reading.waited - self._wait_before_first
-        share = waited / (reading.time + self._idle - self.born - (self.first_batch_seconds or 0))
+        seconds = reading.time + self._idle - self.born - (self.first_batch_seconds or 0)
+        return waited, waited / seconds if seconds > 0 else 0.0
+
+    def _advise_on_python_loops(self, reading: Reading) -> None:
+        slowed = self.total(Gauge.SLOWED_SAMPLES)
+        if slowed >= _SLOWED_SAMPLES and self._since_first_batch(reading)[1] > _SLOWED_WAIT:
+            self.warn_once(
+                "its samples are so small that copying them counts, and its executors do that in Python, "
+                f"since Stoker's loops are not compiled where they run. {HOW_TO_COMPILE}"
+            )
+
+    def _advise_on_one_stream(self, reading: Reading, workers: int) -> None:
+        waited, share = self._since_first_batch(reading)
         if waited >= _STARVED_SECONDS and share > 0.5:
             self._advised = True
             log(

@@ -16,6 +16,16 @@ def for_job(asked: dict[str, str]) -> dict[str, str]:
     return no_gpu | native_threads.defaults(os.environ | asked) | asked
 
 
+def enter(env: dict[str, str]) -> None:
+    """In a fork of the trainer, where libraries have read their variables already."""
+    os.environ.update(env)
+    native_threads.limit_loaded()
+    if "JAX_PLATFORMS" in env and (config := getattr(sys.modules.get("jax"), "config", None)):
+        config.update("jax_platforms", env["JAX_PLATFORMS"])
+        if "jax_platform_name" in config.values:
+            config.update("jax_platform_name", "")
+
+
 def without_token() -> dict[str, str]:
     """This process's environment, as a worker's jobs may see it."""
     return {name: value for name, value in os.environ.items() if name not in auth.VARIABLES}

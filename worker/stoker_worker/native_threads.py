@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Mapping
 
+from stoker_protocol import launchers
+
 _OPENMP = "OMP_NUM_THREADS"
 _BY_LIBRARY = {"openblas": "OPENBLAS_NUM_THREADS", "mkl": "MKL_NUM_THREADS", "blis": "BLIS_NUM_THREADS"}
 _OPENCV = "OPENCV_FOR_THREADS_NUM"
@@ -14,6 +16,17 @@ _OMP_PAUSE_HARD = 2
 def defaults(env: Mapping[str, str]) -> dict[str, str]:
     """What to add to `env` so that libraries start one thread, or as many as the user gave OpenMP."""
     return {name: str(_count(env, _OPENMP)) for name in _ALL if name not in env}
+
+
+def within(cores: int, executors: int, asked: Mapping[str, str]) -> dict[str, str]:
+    """What to add to `asked`, a job's own variables, so that its executors' threads fit into `cores`.
+
+    Launchers and their scripts set these for a whole rank. Without a launcher, the user has chosen them.
+    """
+    if launchers.placement().launcher is None or _OPENMP in asked:
+        return {}
+    most = max(1, cores // executors)
+    return {name: str(most) for name in _ALL if name not in asked and _count(os.environ, name) > most}
 
 
 def limit_loaded() -> None:

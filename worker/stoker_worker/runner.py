@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stoker_protocol import shared_memory
+from stoker_protocol import compiled_loops, shared_memory
 from stoker_protocol.adapting import LikeStack
 from stoker_protocol.arrays import as_array
 from stoker_protocol.keys import keys_for, keys_of
@@ -44,6 +44,8 @@ from stoker_worker.sampling import Failure, Sampling, failure, opening_seed, see
 from stoker_worker.seeding import Seeder
 from stoker_worker.setup import Prepared
 from stoker_worker.streams import OpenStreams, UsedUp, replay_differs
+
+_PYTHON_LOOPS = compiled_loops.why_missing() is not None
 
 
 class Runner:
@@ -143,7 +145,7 @@ class Runner:
             rows = task.stop - task.first
             size = task.layout.size(rows) if task.compact or rows == task.order.rows else 0
             made.writer = RowWriter(task, task.layout, self._ring.view_to_fill(task.slot, size))
-        self._made = made
+        self._made, self._done.python_loops = made, _PYTHON_LOOPS
         try:
             made.one_by_one(get)
         finally:

@@ -21,6 +21,7 @@ from stoker_protocol.messages import Broken, Exited, Fault, Fork, Forkable, Noti
 from stoker_protocol.sources import Job
 from stoker_worker import (
     commentary,
+    environment,
     epochs,
     executor,
     inheritance,
@@ -38,8 +39,7 @@ _SERVING, _UNFORKABLE, _REPORTED = range(1, 4)
 
 def run_forked(server: Channel[ToTemplate], job: Job, census: dict[int, int]) -> None:
     """In a snapshot of the trainer, with the census of its classes."""
-    os.environ.update(job.env)
-    native_threads.limit_loaded()
+    environment.enter(job.env)
     classes.inherit(census)
     prepare = functools.partial(setup.prepare, job, unpickled=False)
     if setup.has_set_up(job.source):

@@ -6,11 +6,23 @@ import pkgutil
 import sys
 
 import stoker
+from stoker_protocol import compiled_loops
+
+
+def _version() -> str:
+    """The first line is the number alone, for scripts."""
+    if reason := compiled_loops.why_missing():
+        return f"{stoker.__version__}\nloops not compiled: {reason}. {compiled_loops.HOW_TO_COMPILE}."
+    return f"{stoker.__version__}\nloops compiled"
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="stoker", description="Stoker keeps GPUs fed.")
-    parser.add_argument("--version", action="version", version=stoker.__version__)
+    parser = argparse.ArgumentParser(
+        prog="stoker",
+        description="Stoker keeps GPUs fed.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=_version().replace("%", "%%"))
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for _, name, _ in pkgutil.iter_modules(__path__):
         module = importlib.import_module(f"{__name__}.{name}")

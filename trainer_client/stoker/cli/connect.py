@@ -12,10 +12,12 @@ import stoker
 from stoker.cluster import Cluster, WorkerInfo, workers_in
 from stoker.target import Target, target_of
 from stoker_protocol.arguments import show
+from stoker_protocol.compiled_loops import HOW_TO_COMPILE
 from stoker_protocol.pattern import Pattern
 
 _BATCH = 16
 _SECONDS = 0.5
+_LOOPS = {True: ", loops compiled", False: ", loops not compiled", None: ""}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,8 +62,10 @@ def run(args: argparse.Namespace) -> int:
 def _describe(worker: WorkerInfo) -> None:
     print(
         f"{worker.address} ({show(worker.name)}): Stoker {worker.version}, Python {worker.python}, "
-        f"{worker.executors} executor(s), {len(worker.jobs)} job(s)"
+        f"{worker.executors} executor(s), {len(worker.jobs)} job(s){_LOOPS[worker.compiled]}"
     )
+    if worker.compiled is False:
+        print(f"  Small samples cost several times as much there. {HOW_TO_COMPILE}.")
     for job in worker.jobs:
         state = ("warm" if job.ready else "setting up") + ", preloaded" * job.preloaded
         use = f"{job.memory >> 20} MiB, {job.loaders} loader(s)"

@@ -2,7 +2,7 @@
 
 import argparse
 
-from stoker_protocol import addresses, arguments, lanes, machine
+from stoker_protocol import addresses, arguments, compiled_loops, lanes, machine
 from stoker_protocol.limits import MAX_WORKERS
 from stoker_protocol.sources import Factory
 
@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
             memory=arguments.integer("--memory", memory, 1),
             idle_seconds=arguments.seconds("--idle-seconds", args.idle_seconds, zero=True),
             drain_seconds=arguments.seconds("--drain-seconds", args.drain_seconds, zero=True),
+            compiled=compiled_loops.why_missing() is None,
         )
         lanes.asked()
     except ValueError as error:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from stoker.profiling.advice import Cost, slows_step
 from stoker.profiling.figures import Advice, Finding, Run, Source
 from stoker.profiling.units import counted, duration, size
+from stoker_protocol import machine
 
 CAUSES = (
     "too_few_workers",
@@ -102,6 +103,8 @@ def _workers(cost: Cost, advice: Advice, run: Run, seconds: float) -> Finding:
     where = "add workers, or raise their --executors" if run.workers else "raise workers, or add a cluster"
     if run.cores < min(advice.cores_needed, run.executors):
         where = "add workers, or give them more cores" if run.workers else "add a cluster"
+        if not run.workers and (limit := machine.core_limit()):
+            where = f"{limit}, or add a cluster"
     return Finding(
         "too_few_workers",
         None,

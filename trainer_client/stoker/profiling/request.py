@@ -98,8 +98,7 @@ class Request:
         elif self.cluster is not None:
             raise ValueError("cluster must not be empty")
         if self.workers is None:
-            share = max(1, machine.usable_cores() // machine.local_ranks())
-            self.workers = 0 if self.cluster else min(MAX_WORKERS, share)
+            self.workers = 0 if self.cluster else min(MAX_WORKERS, machine.core_share())
         self.workers = arguments.integer("workers", self.workers, 0 if self.cluster else 1, MAX_WORKERS)
 
 

@@ -31,6 +31,7 @@ from stoker_protocol.messages import (
     Done,
     Fault,
     Kind,
+    Layout,
     Lost,
     Ready,
     Report,
@@ -42,6 +43,7 @@ from stoker_protocol.messages import (
 from stoker_protocol.ring_file import RingFile
 
 _feeds = itertools.count()
+_CHEAP_LEAF_SECONDS = 10e-6  # ten times what the Python loops spend on one
 
 
 class Worker(Protocol):
@@ -104,6 +106,8 @@ class Intake:
             if fds:
                 report.blob = self.room_for(report.task, report.size)
                 self.file.move_in(fds[0], report.size, report.blob)
+            if report.python_loops:
+                self._count_slowed(report, scheduler.forecast.layout)
             scheduler.done(report)
         elif isinstance(report, Lost):
             scheduler.lost(report)
@@ -150,6 +154,11 @@ class Intake:
             self.file.punched.clear()
         for delivery in deliveries:
             self._send(delivery)
+
+    def _count_slowed(self, done: Done, layout: Layout | None) -> None:
+        leaves = 1 + (len(layout.widths) if layout else 1)  # the sample itself costs as much as one
+        if done.seconds < done.count * leaves * _CHEAP_LEAF_SECONDS:
+            self._gauges[Gauge.SLOWED_SAMPLES] += done.count
 
     def _ready(self, info: SourceInfo) -> None:
         settings = self._settings

@@ -81,6 +81,7 @@ class Gauge(enum.IntEnum):
     LATE_COPIES = 10  # see bottleneck.Reading
     # The receiver again:
     TRANSPORT = 11  # an index into TRANSPORTS
+    SLOWED_SAMPLES = 12  # made by the Python loops, and so cheap that those were much of their cost
 
 
 # Between machines: none yet, only ZeroMQ, or UCX from at least one worker.

@@ -11,10 +11,10 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from stoker.cluster import Cluster
 from stoker.loader import Loader
 from stoker.logs import log
-from stoker.ranks import of_torch
 from stoker.torch import collation, datapipes, sources
 from stoker.torch.keys import Keys
 from stoker_protocol import holdings
+from stoker_protocol.launchers import of_torch
 from stoker_protocol.sources import AdaptedStreams
 from stoker_protocol.traits import takes_whole_batches
 

@@ -24,6 +24,7 @@ class Host:
     jobs: Jobs
     executors: int
     memory: int
+    compiled: bool = True
     sessions: list["Session"] = field(default_factory=list)
     draining: bool = False
     ledger: Ledger = field(default_factory=Ledger)
@@ -55,6 +56,14 @@ class Host:
         elif self.draining:
             return wire.Refusal("is draining", "later")
         else:
-            return wire.Welcome(max(common), wire.RELEASE, python, self.name, self.executors, shares=True)
+            return wire.Welcome(
+                max(common),
+                wire.RELEASE,
+                python,
+                self.name,
+                self.executors,
+                shares=True,
+                compiled=self.compiled,
+            )
         log_refusal("mismatch", f"the worker {reason}")
         return wire.Refusal(reason, "mismatch")

@@ -91,7 +91,7 @@ class Jobs:
         self._executors = executors
         self.memory = memory
         self._idle_seconds = idle_seconds
-        self.templates = Templates(loop, server)
+        self.templates = Templates(loop, server, executors)
         self._folders = Folders()
         self._current: dict[str, WarmJob] = {}  # by digest
         self._all: list[WarmJob] = []  # and the retired ones that are still in use

@@ -38,6 +38,7 @@ class Config:
     memory: int
     idle_seconds: float
     drain_seconds: float
+    compiled: bool  # the loops
 
 
 class Service:
@@ -58,7 +59,9 @@ class Service:
         )
         closing.callback(self._serve_until, lambda: server.empty)
         closing.callback(jobs.close)
-        self._host = Host(socket.gethostname(), server, jobs, config.executors, config.memory)
+        self._host = Host(
+            socket.gethostname(), server, jobs, config.executors, config.memory, config.compiled
+        )
         self._health: Health | None = None
         self._listen(tokens, closing)
         jobs.templates.stand_by()
@@ -121,6 +124,7 @@ class Service:
                 metrics_port=self._health and self._health.server_address[1],
                 executors=config.executors,
                 version=wire.RELEASE,
+                compiled=config.compiled,
             )
 
     def _tick(self) -> None:

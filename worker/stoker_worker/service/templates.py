@@ -4,9 +4,10 @@ import itertools
 import os
 from collections.abc import Callable
 
+from stoker_protocol import machine
 from stoker_protocol.loop import Loop
 from stoker_protocol.messages import Launch
-from stoker_worker import environment
+from stoker_worker import environment, native_threads
 from stoker_worker.server import Server
 from stoker_worker.service.output import Output
 
@@ -18,7 +19,8 @@ _REPLACE_SECONDS = 5.0
 class Template:
     """A job of the server's, and what it prints."""
 
-    def __init__(self, loop: Loop, server: Server) -> None:
+    def __init__(self, loop: Loop, server: Server, executors: int) -> None:
+        self._executors = executors
         self.id = next(ids)
         self.pool = server.open_job(self.id, None)
         self.on_line: Callable[[str], None] = lambda line: None
@@ -30,6 +32,7 @@ class Template:
         if self.output is None:
             self.output = Output(self._loop, lambda line: self.on_line(line))
             own = environment.without_token()
+            env = native_threads.within(machine.usable_cores(), self._executors, env) | env
             variables = environment.encoded(own | environment.SAME_HASHES | environment.for_job(env))
             launch = Launch([*environment.import_path(), os.getcwdb()], os.getcwdb(), variables)
             self.pool.launch(launch, self.output.writer)
@@ -41,7 +44,8 @@ class Template:
 
 
 class Templates:
-    def __init__(self, loop: Loop, server: Server) -> None:
+    def __init__(self, loop: Loop, server: Server, executors: int) -> None:
+        self._executors = executors
         self._loop = loop
         self._server = server
         self._standby: Template | None = None
@@ -49,7 +53,7 @@ class Templates:
 
     def stand_by(self) -> None:
         if self._standby is None and not self._closed:
-            self._standby = Template(self._loop, self._server)
+            self._standby = Template(self._loop, self._server, self._executors)
             self._standby.launch({})
 
     def take(self, *, has_env: bool) -> Template:
@@ -60,7 +64,7 @@ class Templates:
             if standby.pool.verdict is None:
                 return standby
             standby.close()  # it has died
-        return Template(self._loop, self._server)
+        return Template(self._loop, self._server, self._executors)
 
     def close(self) -> None:
         self._closed = True
