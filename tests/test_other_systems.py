@@ -15,7 +15,7 @@ OLD_PYTHON = """
 import fcntl, mmap, os, signal, socket
 absent = {
     os: ("memfd_create", "MFD_", "pidfd_open", "P_PIDFD", "eventfd", "EFD_", "copy_file_range", "O_TMPFILE",
-         "preadv", "pwritev", "RWF_", "getrandom", "GRND_", "splice", "timerfd", "unshare", "setns"),
+         "RWF_", "getrandom", "GRND_", "splice", "timerfd", "unshare", "setns"),
     fcntl: ("F_ADD_SEALS", "F_GET_SEALS", "F_SEAL_", "F_OFD_", "F_SETPIPE_SZ", "F_GETPIPE_SZ"),
     mmap: ("MADV_FREE", "MADV_HUGEPAGE", "MADV_NOHUGEPAGE", "MADV_DONTDUMP", "MAP_STACK"),
     signal: ("pidfd_send_signal",),

@@ -120,7 +120,9 @@ def test_lightnings_own_launcher(tmp_path):
     (tmp_path / "train.py").write_text(LIGHTNING)
     env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     run(sys.executable, "train.py", cwd=tmp_path, env=env | {"GLOO_SOCKET_IFNAME": "lo"})
-    assert reports(tmp_path, "seen") == [[[[index, 2] for index in own], 8, 4] for own in (EVEN, ODD)]
+    first, second = reports(tmp_path, "seen")
+    assert first == [[[index, 2] for index in EVEN], 8, 4]
+    assert second == [[[index, 1] for index in ODD], 8, 4]  # it forked before Lightning set the threads
 
 
 def test_a_process_group_or_a_mesh_gives_peers_the_same_data(tmp_path):

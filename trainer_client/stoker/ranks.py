@@ -69,7 +69,8 @@ def _of_torch_group(shard: Any) -> tuple[int, int] | None:
         raise ValueError(
             "shard is a ProcessGroup that this rank is no member of: pass the group that it is in"
         )
-    if not isinstance(shard, getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", ())):
+    meshes = sys.modules.get("torch.distributed.device_mesh")
+    if not meshes or not isinstance(shard, meshes.DeviceMesh):
         return None
     if shard.ndim != 1:
         raise ValueError(

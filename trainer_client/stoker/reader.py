@@ -40,6 +40,7 @@ class Reader:
         )
         self._owner = os.getpid()
         self._behind_error: Place | None = None  # where next() goes on after a SampleError
+        self._cautioned = False  # on what set-up has reported
         self._redraw = False  # keys that were drawn before a state was loaded do not count
         self._stuck: SampleError | None = None
         self._unchecked: state.Origin | None = None  # of a state that was loaded before set-up had ended
