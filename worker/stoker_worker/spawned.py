@@ -1,9 +1,11 @@
 """Starts a template in a fresh interpreter, where it waits for its job: `spawned.py CHANNEL PATH...`."""
 
+import gc
 import sys
 
 
 def main(channel_fd: int) -> None:
+    gc.disable()  # until the imports are done: they leave no garbage
     import importlib
     import os
     from pathlib import Path
@@ -13,6 +15,9 @@ def main(channel_fd: int) -> None:
     from stoker_protocol.channel import Channel
     from stoker_protocol.messages import Load, ToTemplate
     from stoker_worker import inheritance, lifetime, setup, template
+
+    gc.freeze()
+    gc.enable()
 
     def prepare(code_folder: str, fd: int) -> setup.Prepared:
         if code_folder:
