@@ -1,5 +1,5 @@
-# `make run` streams photographs; `make run DIR=path` your own. `make test` runs the tests but for
-# those that train, profile or benchmark, which `make test-long` runs. `make test-ucx` repeats the transport's over UCX.
+# `make run` streams photographs; `make run DIR=path` your own. `make test` runs the quick tests,
+# and `make test-long` the rest. `make test-ucx` repeats the transport's over UCX.
 # `make e2e` tests the images and the chart on the Kubernetes cluster that KUBECONFIG names.
 # `make race` measures Stoker beside its peers. `make soak` runs trainers under random faults for 20 minutes.
 PYTHON ?= python3
@@ -7,7 +7,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # One process more than there are cores, since many tests wait. tests/suites.py says what each --suite has.
 JOBS ?= $(shell cores=$$(nproc); echo $$((cores < 6 ? cores + 1 : 6)))
-PYTEST := $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
+# Other packages' plugins would cost each of those processes seconds.
+PYTEST := $(BIN)/python -m pytest --disable-plugin-autoload -p xdist -p timeout -n $(JOBS) --dist worksteal
 # The tests start a thousand interpreters, which may not be allowed to write bytecode.
 COMPILE := $(BIN)/python -m compileall -q protocol worker trainer_client tests benchmarks
 
@@ -27,13 +28,12 @@ test: $(VENV)/.has-test
 
 test-long: $(VENV)/.has-frameworks $(VENV)/.has-race
 	@$(COMPILE)
-	$(PYTEST) --suite long --dist load
+	$(PYTEST) --suite long
 
 # The transport suite over UCX, on loopback.
 test-ucx: $(VENV)/.has-test $(VENV)/.has-ucx
 	@$(COMPILE)
-	$(PYTEST) --ucx --suite core
-	$(PYTEST) --ucx --suite frameworks --numprocesses 0
+	$(PYTEST) --ucx
 
 include packaging.mk
 

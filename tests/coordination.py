@@ -10,11 +10,11 @@ PATIENCE = 20.0  # seconds; only a failing test waits this long
 
 def wait_until(condition, what, timeout=PATIENCE):
     """Return the first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > timeout:
             raise AssertionError(f"waited {timeout} s for {what}")
-        time.sleep(0.005)
+        time.sleep(min(0.002 + waited / 20, 0.02))  # looking often would take a core from what is awaited
     return value
 
 

@@ -54,7 +54,9 @@ def assert_same(actual, expected, path="batches"):
     if isinstance(expected, np.ndarray):
         assert actual.dtype.newbyteorder("=") == expected.dtype.newbyteorder("="), path
         assert actual.shape == expected.shape, path
-        np.testing.assert_array_equal(actual, expected, err_msg=path)
+        plain = type(actual) is np.ndarray and actual.dtype == expected.dtype and not actual.dtype.hasobject
+        if not (plain and actual.tobytes() == expected.tobytes()):  # which is far quicker
+            np.testing.assert_array_equal(actual, expected, err_msg=path)
     elif dataclasses.is_dataclass(expected):
         assert_same(fields(actual), fields(expected), path)
     elif isinstance(expected, dict):

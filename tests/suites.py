@@ -1,11 +1,14 @@
-"""Which tests a run has: `--suite` picks one of three, and `--ucx` keeps the cases that cross a transport.
+"""Which tests a run has. Each is in one of three suites, and `--ucx` keeps the cases that cross a transport.
 
-long        marked `long`: one test, or all of a file with `pytestmark = pytest.mark.long`
-frameworks  the rest of tests/frameworks, and of any file that imports a framework at its top
-core        all others
+long        what is marked so, and the cases that repeat an embedded test on a cluster: `make test-long`
+frameworks  the rest of tests/frameworks, and of any file that imports a framework at its top: `make test`
+core        all others: `make test`
 
 Files are told apart by their text, so that a run imports only its own. Loaders fork the test's process, and
 that takes several times as long once torch is in it.
+
+Mark a case `long` if it takes over 3 seconds of CPU, unless nothing cheaper covers its feature. A fresh
+interpreter, for a script, a worker or a cold job, takes about 0.4.
 """
 
 import re
@@ -17,11 +20,12 @@ ALL_LONG = re.compile(r"^pytestmark = .*\bmark\.long\b", re.MULTILINE)
 FRAMEWORK = re.compile(
     r"^(import|from) (torch|jax|nvidia|dali_pipelines|stoker\.(torch|dali))\b", re.MULTILINE
 )
-TRANSPORTS = ("embedded", "ipc", "tcp")
+CLUSTERS = ("ipc", "tcp")
 # They are about what a job is, which only the control connection hears of.
 NOT_OF_THE_TRANSPORT = ("test_shipping.py", "test_staleness.py", "test_warm_jobs.py")
 MARKS = {
     "long": "belongs to `make test-long`",
+    "long_after_first": "its first case belongs to `make test`, and the others are long",
     "ucx": "needs UCX, and so runs only under --ucx",
     "not_ucx": "is about ZeroMQ's data connection, or opens no data connection",
     "everywhere": "run embedded, over ipc:// and over tcp://",
@@ -42,14 +46,13 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("everywhere"):
-        metafunc.parametrize("transport", TRANSPORTS)
+        metafunc.parametrize("transport", ("embedded", *CLUSTERS))
 
 
-def suites_in(path, text):
+def quick_suite_of(path, text):
     if ALL_LONG.search(text):
-        return {"long"}
-    usual = "frameworks" if path.parent.name == "frameworks" or FRAMEWORK.search(text) else "core"
-    return {usual, "long"} if "mark.long" in text else {usual}
+        return None
+    return "frameworks" if path.parent.name == "frameworks" or FRAMEWORK.search(text) else "core"
 
 
 def is_of_the_transport(path):
@@ -60,19 +63,21 @@ def pytest_ignore_collect(collection_path, config):
     if not collection_path.match("test_*.py"):
         return None
     text, suite = collection_path.read_text(), config.getoption("suite")
-    if suite and suite not in suites_in(collection_path, text):
+    if suite in ("core", "frameworks") and suite != quick_suite_of(collection_path, text):
         return True
     if config.getoption("ucx") and not is_of_the_transport(collection_path):
         return not re.search(r"mark\.(everywhere|ucx)\b|\btransport\b", text) or None
     return None
 
 
-def belongs(item, suite, ucx):
-    params = item.callspec.params if hasattr(item, "callspec") else {}
+def parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def is_wanted(item, ucx):
+    params = parameters(item)
     about_embedded_workers = params.get("workers") == 0 or params.get("start") == "spawn"
-    if about_embedded_workers and params.get("transport", "embedded") != "embedded":
-        return False
-    if suite and (suite == "long") != bool(item.get_closest_marker("long")):
+    if about_embedded_workers and params.get("transport") in CLUSTERS:
         return False
     if not ucx:
         return not item.get_closest_marker("ucx")
@@ -81,6 +86,19 @@ def belongs(item, suite, ucx):
     return is_of_the_transport(item.path) or params.get("transport") == "tcp"
 
 
+def long_among(items):
+    seen = set()
+    for item in items:
+        function = item.path, item.originalname
+        later_case = function in seen and item.get_closest_marker("long_after_first")
+        if later_case or item.get_closest_marker("long") or parameters(item).get("transport") in CLUSTERS:
+            yield item
+        seen.add(function)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if belongs(item, config.getoption("suite"), config.getoption("ucx"))]
+    items[:] = [item for item in items if is_wanted(item, config.getoption("ucx"))]
+    if suite := config.getoption("suite"):
+        long = set(long_among(items))
+        items[:] = [item for item in items if (item in long) == (suite == "long")]

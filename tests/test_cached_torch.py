@@ -17,6 +17,7 @@ def test_then_gets_tensors_of_its_own(load, workers):
         assert batch.dtype == torch.bfloat16 and batch[:, 0].tolist() == [0, -1, -2, -3]
 
 
+@pytest.mark.long
 def test_a_sample_that_was_drawn_as_torch_was_imported_is_not_kept(load):
     source = stoker.Cached(Indexed(2, lambda _: __import__("torch").rand(3).numpy()))
     assert_same(list(load(source, 2, workers=1, start="spawn")), list(load(source, 2, workers=0)))

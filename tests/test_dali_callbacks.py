@@ -141,6 +141,7 @@ def test_both_call_past_the_end_and_only_the_first_stop_counts(load, journal):
     assert_same(parallel(callback("dali"), prefetch_queue_depth=4), loader, [2, 2, 2])
 
 
+@pytest.mark.long
 def test_set_up_in_setstate_runs_in_each_of_dalis_workers_and_once_in_stoker(script):
     code = f"""
         sys.path.append({str(Path(__file__).parent.parent / "examples")!r})

@@ -18,7 +18,12 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+def case_for(page):
+    has_framework = re.search(r"^(import|from) (torch|jax|nvidia)\b", code_of(page), re.MULTILINE)
+    return pytest.param(page, id=page.name, marks=[pytest.mark.long] if has_framework else [])
+
+
+@pytest.mark.parametrize("page", [case_for(page) for page in PAGES if code_of(page)])
 def test_the_samples_run(page, tmp_path):
     (tmp_path / "samples.py").write_text(code_of(page))
     result = subprocess.run([sys.executable, "samples.py"], cwd=tmp_path, capture_output=True, text=True)

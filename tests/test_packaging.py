@@ -11,6 +11,8 @@ import pytest
 
 import stoker
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("protocol", "worker", "trainer_client")
 LOOPS = ("stoker_protocol._padding", "stoker_worker._copying", "stoker_worker._rows")

@@ -96,6 +96,7 @@ def test_torchs_generators_are_seeded(load, journal, batch_size, delay):
     assert len(np.unique([draws for draws, _ in expected])) == 2 * 2 * 80
 
 
+@pytest.mark.long
 def test_torch_is_seeded_and_single_threaded_when_only_a_spawned_source_imports_it(load):
     def build():
         import torch

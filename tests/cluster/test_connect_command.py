@@ -33,6 +33,7 @@ def complaint(address, **options):
 
 
 @pytest.mark.parametrize("way", ["tcp", pytest.param("encrypted", marks=pytest.mark.not_ucx), "ipc"])
+@pytest.mark.long_after_first
 def test_a_sound_way_shows_the_worker_its_jobs_and_the_bandwidth(pod, serve, load, way):
     worker = serve(listen="ipc") if way == "ipc" else pod
     assert flat(load(Indexed(2), cluster=worker.address)) == [0, 1]
@@ -43,12 +44,14 @@ def test_a_sound_way_shows_the_worker_its_jobs_and_the_bandwidth(pod, serve, loa
     assert re.search(r"\d [MG]i?(B|bit)/s", report)
 
 
+@pytest.mark.not_ucx
 def test_what_is_no_address():
     status, report = check("cpu-1")
     assert status != 0
     assert "tcp://" in report
 
 
+@pytest.mark.not_ucx
 def test_a_name_that_does_not_resolve(tmp_path):
     assert re.search(
         r"nowhere\.test.*resolve", complaint("dns://nowhere.test:7070", prefix=Names(tmp_path).prefix)
@@ -62,10 +65,12 @@ def test_one_closed_port_among_sound_workers(pod, closing):
     assert pod.endpoint in report
 
 
+@pytest.mark.not_ucx
 def test_a_socket_file_that_is_missing(tmp_path):
     assert f"{tmp_path}/nobody" in complaint(f"ipc://{tmp_path}/nobody")
 
 
+@pytest.mark.not_ucx
 def test_a_port_that_belongs_to_something_else(pod):
     report = complaint(f"tcp://127.0.0.1:{pod.listening['metrics_port']}")
     assert re.search("(?i)not a stoker worker", report)
@@ -76,6 +81,7 @@ def test_a_port_that_belongs_to_something_else(pod):
     [(None, "STOKER_TOKEN"), ("x" * 30, "not accept the token")],
     ids=["missing", "wrong"],
 )
+@pytest.mark.not_ucx
 def test_a_token_that_will_not_do(pod, token, advice):
     assert advice in complaint(pod.address, STOKER_TOKEN=token)
 
@@ -88,6 +94,7 @@ def test_a_data_port_behind_a_firewall(pod, closing):
     assert str(pod.listening["data_port"]) in report
 
 
+@pytest.mark.not_ucx
 def test_another_python(serve):
     worker = serve(files=ANOTHER_PYTHON)
     report = complaint(worker.address)

@@ -28,6 +28,7 @@ WRONG = {
 }
 
 
+@pytest.mark.not_ucx
 def test_what_is_no_address_is_refused_at_once():
     for address in NO_ADDRESSES:
         with pytest.raises((TypeError, ValueError), match="address"):
@@ -38,6 +39,7 @@ def test_what_is_no_address_is_refused_at_once():
 
 
 @pytest.mark.parametrize("name", WRONG)
+@pytest.mark.not_ucx
 def test_a_wrong_value_is_refused_by_name(pod, name):
     for value in WRONG[name]:
         with pytest.raises((TypeError, ValueError), match=rf"\b{name}\b"):
@@ -54,6 +56,7 @@ def test_nobody_there_is_a_cluster_error_that_names_the_address(closing, tmp_pat
     assert not isinstance(caught.value, stoker.AuthError)
 
 
+@pytest.mark.not_ucx
 def test_a_loader_given_an_address_does_not_wait_for_it(serve, load, tmp_path):
     address = f"ipc://{tmp_path}/later"
     loader = load(Indexed(2, worker_label), cluster=address)
@@ -151,6 +154,7 @@ def test_another_python_is_refused_with_the_worker_and_both_versions(pod, serve,
     assert not stranger.events("job_started")
 
 
+@pytest.mark.long
 def test_a_name_is_followed_as_its_addresses_change(serve, script, journal, tmp_path):
     names = Names(tmp_path)
     old = serve(listen="tcp://127.0.0.11:0")
@@ -178,6 +182,7 @@ def test_a_name_is_followed_as_its_addresses_change(serve, script, journal, tmp_
     assert run.output() == new.address
 
 
+@pytest.mark.long
 def test_trainers_that_come_and_go_are_all_greeted(pod, connect, load):
     """A message to a trainer that has just left must not hide the next one's greeting."""
     load([0], workers=1)  # keeps the receiver, so that connections follow each other closely

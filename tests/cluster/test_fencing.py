@@ -105,6 +105,7 @@ def sprung(victim):
 
 
 @pytest.mark.parametrize("then", ["the task goes elsewhere", "a new epoch takes the slots"])
+@pytest.mark.long
 def test_a_worker_that_thaws_writes_into_no_batch(caught, then):
     victim, _, kept = caught(signal.SIGSTOP)
     if then == "a new epoch takes the slots":

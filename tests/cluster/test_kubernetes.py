@@ -89,6 +89,7 @@ def test_a_watch_goes_on_from_its_bookmark_and_an_expired_one_lists_again(api, p
     assert api.lists == 2
 
 
+@pytest.mark.long
 def test_batches_flow_through_an_outage_and_new_credentials(api, pods, cluster, audit):
     one, two = pods
     run = audit(cluster)
@@ -103,6 +104,7 @@ def test_batches_flow_through_an_outage_and_new_credentials(api, pods, cluster, 
     run.until_served_by(one, two)
 
 
+@pytest.mark.not_ucx
 def test_a_missing_permission_names_the_role_and_the_way_round(api):
     api.fail(403)
     expected = r"server's own words.*Role pool-discovery in the namespace ml.*dns://pool\.ml\.svc:7070"
@@ -156,6 +158,7 @@ def test_an_older_receiver_uses_the_kubeconfig_of_now_and_keeps_nothing(
     wait_until(lambda: receiver.num_fds() <= descriptors, "the watch and the keys to be closed")
 
 
+@pytest.mark.not_ucx
 def test_a_broken_kubeconfig_fails_at_once(api):
     api.kubeconfig.write_text("contexts: []")
     with pytest.raises(stoker.ClusterError, match=f"cannot use the kubeconfig {api.kubeconfig}"):
@@ -176,6 +179,7 @@ def test_what_is_missing_here_is_named(monkeypatch):
 @pytest.mark.parametrize(
     "rest", ["", "pool", "ml/", "ml/pool:7070", "ml/pool/x", "ML/pool", "../x", "ml/pool?00"]
 )
+@pytest.mark.not_ucx
 def test_what_names_no_service_is_refused(rest):
     with pytest.raises(ValueError, match="address must be k8s://namespace/service"):
         stoker.connect(f"k8s://{rest}")

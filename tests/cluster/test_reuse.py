@@ -49,6 +49,7 @@ def jitter(sample):
 
 
 @pytest.mark.parametrize("keys", ["shuffle", "sampler"])
+@pytest.mark.long_after_first
 def test_the_memory_of_the_pool_adds_up_across_ranks(pool, warm, journal, keys):
     source = stoker.Cached(Noting(150, journal, row), memory=75 * row(0).nbytes)
     order = {"shuffle": True, "prefetch": 2} if keys == "shuffle" else {"sampler": list(range(150))}
@@ -69,6 +70,7 @@ def test_the_memory_of_the_pool_adds_up_across_ranks(pool, warm, journal, keys):
     ],
     ids=str,
 )
+@pytest.mark.long_after_first
 def test_scattered_rows_make_the_same_batches(pool, warm, load, options, share):
     fail = failing_at(3, 17, 18) if "on_error" in options else int
     source = stoker.Cached(Augmented(50, lambda index: mixed(fail(index))), jitter)
@@ -85,12 +87,14 @@ def test_a_sample_that_does_not_match_the_layout_is_promoted_in_its_place(pool, 
 
 
 @pytest.mark.parametrize("fn", [failing_at(*range(45, 60)), lambda index: die() if index == 45 else index])
+@pytest.mark.long_after_first
 def test_the_lowest_failed_row_decides(pool, warm, fn):
     with pytest.raises(stoker.SampleError) as raised:
         list(warm(pool, stoker.Cached(Indexed(60, fn)), 20, prefetch=1))
     assert raised.value.index == 45
 
 
+@pytest.mark.long
 def test_a_later_run_finds_the_cache_and_the_workers_count_it(pool, warm, connect):
     source = stoker.Cached(Indexed(300, row), np.negative)
     with warm(pool, source, 30, sampler=range(300)) as first:
@@ -110,6 +114,7 @@ def test_a_later_run_finds_the_cache_and_the_workers_count_it(pool, warm, connec
     assert next(line for line in lines if " later " in line).endswith("%")
 
 
+@pytest.mark.long
 def test_caches_stop_growing_before_a_job_is_ended_for_them(serve, load, caplog):
     def megabyte(index):
         return np.full(1 << 20, index % 251, np.uint8)
@@ -153,6 +158,7 @@ SWEEPER = """
 
 
 @pytest.mark.parametrize("listen", ["ipc", "tcp"])
+@pytest.mark.long
 def test_trainers_share_and_a_frozen_or_killed_one_holds_nobody_up(pool, serve, script, journal, listen):
     address = address_of(*pool) if listen == "tcp" else serve(listen="ipc").address
     *others, stopped, killed = (script(SWEEPER, STOKER_ADDRESS=address) for _ in range(4))

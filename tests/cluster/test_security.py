@@ -29,6 +29,8 @@ PLAIN = b"sixteen byte tag"
 @pytest.mark.parametrize(
     "token", [None, "", "x" * 19, f"{OTHER},short"], ids=["none", "empty", "short", "second"]
 )
+@pytest.mark.long_after_first
+@pytest.mark.not_ucx
 def test_no_tcp_listener_starts_without_a_sound_token(serve, token):
     worker = serve(env={"STOKER_TOKEN": token})
     assert worker.wait() != 0
@@ -54,6 +56,7 @@ def test_a_wrong_token_is_an_auth_error_long_before_the_timeout(pod, connect, lo
 @pytest.mark.parametrize(
     "setting", [{}, {"STOKER_TOKEN": "short"}, {"STOKER_TOKEN_FILE": "/no/such/file"}], ids=str
 )
+@pytest.mark.not_ucx
 def test_a_trainer_without_a_sound_token_is_told_where_to_put_one(pod, connect, monkeypatch, setting):
     monkeypatch.delenv("STOKER_TOKEN")
     for name, value in setting.items():
@@ -77,6 +80,7 @@ def test_a_rotation_never_locks_a_trainer_out(serve, connect, audit, monkeypatch
     assert len(connect(after, token=f"{TOKEN},{OTHER}").workers()) == 1
 
 
+@pytest.mark.not_ucx
 def test_an_ipc_socket_without_a_token_is_for_its_owner_alone(serve, connect, monkeypatch):
     worker = serve(listen="ipc")
     assert stat.S_IMODE(os.stat(worker.endpoint).st_mode) == 0o600
@@ -201,6 +205,7 @@ def nonsense(mark):
 
 
 @pytest.mark.parametrize("port", ["listen", "data_port", "metrics_port", "ipc"])
+@pytest.mark.long
 def test_nonsense_at_a_port_costs_no_memory_runs_nothing_and_disturbs_nobody(
     serve, audit, load, closing, tmp_path, port
 ):

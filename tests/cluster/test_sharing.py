@@ -26,6 +26,7 @@ AUDITED_TRAINER = """
 """
 
 
+@pytest.mark.long
 def test_several_trainers_run_several_jobs_at_once(pod, script):
     code = """
         factor = int(os.environ["FACTOR"])
@@ -58,6 +59,7 @@ def test_all_jobs_together_run_no_more_executors_than_the_flag_says(pod, connect
     assert max(accumulate(journal.values("running"))) == 2
 
 
+@pytest.mark.long
 def test_trainers_get_equal_time_whatever_their_samples_cost_and_however_much_they_ask(pod, script, journal):
     code = """
         import time
@@ -85,6 +87,8 @@ def test_trainers_get_equal_time_whatever_their_samples_cost_and_however_much_th
     assert 0.33 < 15 * spent.count(15) / sum(spent) < 0.67  # taking turns would give 0.17
 
 
+@pytest.mark.long
+@pytest.mark.not_ucx
 def test_eight_ranks_on_a_node_share_one_set_up(serve, script, journal):
     worker = serve(listen="ipc")
     code = """
@@ -106,6 +110,7 @@ def test_eight_ranks_on_a_node_share_one_set_up(serve, script, journal):
     assert journal.count("set-up") == 1
 
 
+@pytest.mark.not_ucx
 def test_over_ipc_the_executors_write_into_the_memory_that_the_trainer_reads(serve, load):
     def inodes(pid, holding=None):
         for line in mappings(pid=pid):
@@ -122,6 +127,7 @@ def test_over_ipc_the_executors_write_into_the_memory_that_the_trainer_reads(ser
 
 
 @pytest.mark.parametrize("listen", ["tcp", "ipc"])
+@pytest.mark.long
 def test_others_go_on_while_a_trainer_is_frozen_and_after_one_is_killed(
     serve, audit, script, journal, listen
 ):

@@ -131,6 +131,7 @@ def test_a_module_imported_by_a_computed_name_is_missed_by_name_until_ship_names
     assert values == "4 5"
 
 
+@pytest.mark.long
 def test_a_library_that_is_missing_or_of_another_version_is_named(serve, script, tmp_path):
     lacking = serve(files={"sitecustomize.py": "import sys; sys.modules['tqdm'] = None"})
     older = serve(
@@ -189,6 +190,7 @@ def test_a_source_is_pickled_once_and_set_up_once_on_each_worker(serve, connect,
     assert (journal.count("pickled"), journal.count("set-up")) == (1, 2)
 
 
+@pytest.mark.long
 def test_a_large_source_crosses_the_network_once_for_all_ranks(pod, script, journal, closing):
     proxy = closing(Proxy(pod))
     code = """
@@ -224,6 +226,7 @@ def test_a_job_sees_env_from_its_first_import_and_nothing_else_of_the_trainers(t
 
 
 @pytest.mark.parametrize("listen", ["tcp", "ipc"])
+@pytest.mark.long_after_first
 def test_prints_and_warnings_reach_the_trainer_but_a_flood_does_not(serve, load, journal, caplog, listen):
     def sample(index):
         if index == 0:

@@ -3,8 +3,11 @@
 import json
 import os
 
+import pytest
 from networks import Host, require
 from workers import address_of
+
+pytestmark = pytest.mark.long
 
 SHAPE = "tc qdisc add dev lo root tbf rate 160mbit burst 256k latency 50ms"
 

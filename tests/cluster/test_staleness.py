@@ -46,6 +46,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.long_after_first
 def test_a_changed_setting_makes_a_new_job_and_an_unchanged_one_does_not(pod, script, change):
     code, source, options = CHANGES[change]
     program, before = code + SHOW.format(source=source, options=options), len(pod.events("job_started"))
@@ -67,6 +68,7 @@ def test_a_module_variable_that_was_set_at_run_time_is_named(pod, script, tmp_pa
     assert "scaling.SCALE differs" in run.stderr and "SAME" not in run.stderr
 
 
+@pytest.mark.long
 def test_workers_order_a_set_of_strings_alike(serve, load):
     def names():
         return list({f"class {number}" for number in range(50)})
@@ -124,6 +126,7 @@ def test_a_source_larger_than_the_worker_s_memory_says_so(serve, load):
         next(iter(load(np.zeros(70 << 20, np.uint8), cluster=worker.address)))
 
 
+@pytest.mark.long
 def test_a_pause_of_the_one_good_worker_is_an_outage_and_not_the_other_s_error(serve, connect, load, caplog):
     def only_where_there_is_data():
         os.stat("data")

@@ -89,6 +89,7 @@ def test_a_bad_variable_is_named(monkeypatch, name):
 @pytest.mark.not_ucx
 @pytest.mark.parametrize("encrypt", [False, True])
 @pytest.mark.own_receiver
+@pytest.mark.long_after_first
 def test_with_cores_to_spare_each_connection_is_read_in_a_thread(pod, connect, load, monkeypatch, encrypt):
     monkeypatch.setenv("STOKER_DATA_THREADS", "2")
     source = Indexed(48, lambda index: row(index).repeat(64))

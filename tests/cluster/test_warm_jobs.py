@@ -69,6 +69,7 @@ def test_a_script_run_again_is_warm_whatever_its_hash_seed_and_its_other_lines(p
     assert run(f"FACTOR = 4\n{DATASET}\nrun()", "1").startswith("5 9 ")
 
 
+@pytest.mark.long
 def test_a_notebook_cell_run_again_is_warm_and_an_edited_one_is_not(pod, script, started):
     code = f"""
         import linecache
@@ -184,6 +185,7 @@ def test_an_idle_job_goes_by_age_and_one_in_use_stays(serve, connect, load, jour
     assert (len(worker.events("job_started")), len(worker.wait_for("job_evicted"))) == (2, 1)
 
 
+@pytest.mark.long
 def test_beyond_the_memory_the_job_that_was_unused_longest_goes(serve, connect, load):
     def hoard(number):
         return np.full((1, 160 << 20), number, np.uint8)[:, :1]

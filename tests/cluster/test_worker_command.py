@@ -40,6 +40,8 @@ CATALOG = """
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.long_after_first
+@pytest.mark.not_ucx
 def test_a_wrong_flag_is_refused_by_name(serve, flags, word):
     worker = serve(*flags)
     assert worker.wait() != 0
@@ -48,6 +50,7 @@ def test_a_wrong_flag_is_refused_by_name(serve, flags, word):
 
 
 @pytest.mark.parametrize("listen", ["tcp", "ipc"])
+@pytest.mark.long_after_first
 def test_an_address_in_use_is_refused_and_its_owner_goes_on(serve, connect, listen):
     first = serve(listen=listen)
     second = serve(listen=first.address)
@@ -67,6 +70,7 @@ def test_one_worker_serves_one_job_on_both_kinds_of_address(serve, load, tmp_pat
     assert len(worker.events("job_started")) == 1
 
 
+@pytest.mark.not_ucx
 def test_a_plain_worker_is_healthy_and_ready(pod):
     assert [pod.status(path) for path in ("/healthz", "/readyz", "/elsewhere")] == [200, 200, 404]
 
@@ -93,6 +97,8 @@ def test_preloaded_jobs_gate_readiness_serve_trainers_and_stay(serve, connect, l
 
 
 @pytest.mark.parametrize(("name", "reason"), [("catalog:broken", "not mounted"), ("absent:x", "absent")])
+@pytest.mark.long_after_first
+@pytest.mark.not_ucx
 def test_a_failing_preload_says_why_and_the_worker_is_never_ready(serve, name, reason):
     worker = serve("--metrics-port", 0, "--preload", name, files={"catalog.py": CATALOG})
     assert reason in json.dumps(worker.wait_for("job_failed"))
@@ -149,6 +155,7 @@ def test_user_code_never_runs_in_the_server(pod, load, journal):
 
 
 @pytest.mark.parametrize("listen", ["tcp", "ipc"])
+@pytest.mark.long_after_first
 def test_a_drain_finishes_what_runs_starts_nothing_and_leaves_nothing(serve, load, journal, listen):
     def sample(index):
         journal.note("started", index)
@@ -191,6 +198,7 @@ def test_a_second_signal_ends_a_drain_at_once(serve, load, journal):
     assert worker.events("stopped")
 
 
+@pytest.mark.long
 def test_a_sample_is_not_blamed_for_three_drains_that_ran_out_of_time(serve, connect, load, journal):
     def sample(index):
         journal.note("running", worker_label())
@@ -216,6 +224,7 @@ def test_a_sample_is_not_blamed_for_three_drains_that_ran_out_of_time(serve, con
 
 
 @pytest.mark.parametrize("listen", ["tcp", "ipc"])
+@pytest.mark.long_after_first
 def test_nothing_outlives_a_killed_worker(serve, load, audit, journal, listen):
     def stick(*_):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -21,6 +21,7 @@ def warnings(caplog):
 
 
 @pytest.mark.parametrize("kind", ["indexed", "collate"])
+@pytest.mark.long_after_first
 def test_workers_that_are_killed_frozen_and_drained_change_no_byte(serve, connect, audit, kind):
     first, second, third = workers = [serve() for _ in range(3)]
     cluster = connect(*workers)
@@ -57,6 +58,7 @@ def test_streams_are_replayed_elsewhere_when_their_worker_is_killed_or_frozen(se
     assert set(journal.values("opened 0")) >= workers.keys()
 
 
+@pytest.mark.long
 def test_a_worker_joins_in_the_middle_of_an_epoch(serve, connect, audit):
     steady, absent = serve(), serve()
     absent.wait_for("ready")
@@ -67,6 +69,7 @@ def test_a_worker_joins_in_the_middle_of_an_epoch(serve, connect, audit):
 
 
 @pytest.mark.parametrize("listen", ["tcp", "ipc"])
+@pytest.mark.long_after_first
 def test_with_all_workers_gone_a_loader_says_so_and_waits_for_their_return(serve, audit, caplog, listen):
     worker = serve(listen=listen)
     run = audit(worker.address, prefetch=4)
@@ -159,6 +162,7 @@ def test_connections_that_break_in_the_middle_of_a_batch_change_no_byte(pod, con
     assert len(cuts) == 2
 
 
+@pytest.mark.long
 def test_a_cut_link_moves_the_work_and_a_mended_one_brings_it_back(
     serve, script, journal, closing, monkeypatch
 ):

@@ -39,6 +39,7 @@ def test_iterable_datasets(compare, make, options):
 
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize("transport", ["tcp"])
+@pytest.mark.long
 def test_on_a_cluster(compare, caplog):
     """Five streams share four executors, which the second epoch finds warm."""
     caplog.set_level("INFO", "stoker")
@@ -59,6 +60,7 @@ def test_a_persistent_worker_is_not_replaced_by_one_that_has_forgotten(ours):
         list(loader)
 
 
+@pytest.mark.long
 def test_spawned_workers(ours, caplog):
     dataset = Split(5)
     dataset.epoch = torch.zeros(()).share_memory_()

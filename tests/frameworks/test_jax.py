@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from coordination import free_port
 
+pytestmark = pytest.mark.long
+
 HERE = Path(__file__).parent
 
 

@@ -101,7 +101,9 @@ def test_a_batch_outlives_its_loader_under_a_slow_kernel(simulate):
     assert result[0][:, 0].tolist() == [0, 1]
 
 
-def test_copies_start_a_step_ahead_and_late_ones_are_named(simulate):
+def test_copies_start_a_step_ahead_and_late_ones_are_named(simulate, monkeypatch):
+    # The run is so short that losing the core once, in next(), would make unpacking its limit.
+    monkeypatch.setattr("stoker.bottleneck._OWN_SECONDS", 1.0)
     gpu, load = simulate()
     loader = load(Made(20, image), 2, prefetch=10)
     loader.block_till_ready_async_prefetch()

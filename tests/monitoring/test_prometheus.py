@@ -12,6 +12,8 @@ from sources import Noting
 
 import stoker
 
+pytestmark = pytest.mark.long
+
 WINDOW = "2s"  # in place of the minutes over which the chart takes its rates
 
 

@@ -52,6 +52,7 @@ class Terminal(contextlib.ExitStack):
         wait_until(shown, f"{text!r} on the screen")
 
 
+@pytest.mark.long
 def test_it_shows_who_waits_and_follows_the_cluster(pod, serve, connect, load, closing):
     other = serve("--metrics-port", 0)
     address = address_of(pod, other)

@@ -31,6 +31,7 @@ COUNTED = {
 
 
 @pytest.mark.parametrize("case", COUNTED)
+@pytest.mark.long_after_first
 def test_the_counters_agree_with_what_was_delivered(pod, connect, load, case):
     source, options = COUNTED[case]
     # Nothing is prefetched past the end of a sampler.
