@@ -9,12 +9,14 @@ import itertools
 import os
 import select
 import socket
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+from stoker_protocol import syscalls
 from stoker_protocol.channel import MAX_PACKET, Channel, Hangup, encode
 
 M = TypeVar("M")
@@ -22,6 +24,7 @@ T = TypeVar("T")
 Action = Callable[[], None]
 Post = Callable[[Action], None]
 _PACKETS_A_TURN = 32
+_ONE = (1).to_bytes(8, sys.byteorder)  # for an eventfd
 
 
 class Loop:
@@ -56,7 +59,7 @@ class Loop:
     def door(self) -> Post:
         """A function by which any thread has this loop run actions, in order."""
         if self._wake is None:
-            self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            self._wake = syscalls.eventfd()
             self.watch(self._wake, self._run_posted)
         return self._post
 
@@ -67,16 +70,16 @@ class Loop:
 
     def _post(self, action: Action) -> None:
         self._posted.append(action)
-        os.eventfd_write(self._wake or 0, 1)
+        os.write(self._wake or 0, _ONE)
 
     def _run_posted(self, events: int) -> None:
-        os.eventfd_read(self._wake or 0)
+        os.read(self._wake or 0, len(_ONE))
         try:
             for _ in range(len(self._posted)):
                 self._posted.popleft()()
         finally:
             if self._posted:
-                os.eventfd_write(self._wake or 0, 1)
+                os.write(self._wake or 0, _ONE)
 
     def nap(self, seconds: float) -> None:
         """Lets events gather for this long before the next are handled."""

@@ -25,6 +25,10 @@ def pidfd_open(pid: int) -> int:
     return _checked(libc.syscall(_PIDFD_OPEN, pid, 0))
 
 
+def eventfd() -> int:
+    return _checked(libc.eventfd(0, os.O_CLOEXEC | os.O_NONBLOCK))
+
+
 def _checked(result: int) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
