@@ -1,10 +1,9 @@
 # What is built for others to install, and the tests of that. Makefile includes it.
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py */stoker_*/*.[ch])
 BUILT := build dist docker/wheels docker/rdma/ucx docker/rdma/wheels
-
 CONDA_CREATE := micromamba create -q -y -c conda-forge -p
 
-.PHONY: dist test-conda test-lowest e2e e2e-images e2e-tests wheels rdma-libraries rdma-wheels
+.PHONY: dist test-dist short-environments test-conda test-lowest e2e e2e-images e2e-tests wheels rdma-libraries rdma-wheels
 
 # The sdist, a wheel for this Python that is built from it, and the chart. cibuildwheel builds portable wheels.
 dist: $(VENV)/.has-dist
@@ -12,24 +11,65 @@ dist: $(VENV)/.has-dist
 	STOKER_REQUIRE_COMPILED=1 $(BIN)/python -m build
 	helm package charts/stoker --destination dist
 
-# What is repeated in other environments: some tests of each thing that a dependency or a build of Python does.
-SHORT := tests/test_same_bytes.py tests/test_state_format.py tests/unit/test_compiled.py
-CONDA_PYTHON ?= 3.14
-ELSEWHERE = build/$*/bin/python
+test-dist: dist $(VENV)/.has-lint
+	cd dist && version=$$($(abspath $(BIN))/stoker --version | sed -n 1p) && \
+	  ls stoker-$$version.tar.gz stoker-$$version-cp3*.whl stoker-$$version.tgz
+	test "$$($(BIN)/cibuildwheel --print-build-identifiers | grep -cE '^cp31[1-4]-manylinux_(x86_64|aarch64)$$')" = 8
 
-build/conda/.ready: $(BUILD_INPUTS)
+# The short suite: what depends on how Python was built, and some use of each dependency.
+SHORT := tests/test_inline.py tests/test_launchers.py tests/test_profile_command.py tests/test_state_format.py
+SHORT += $(addprefix tests/cluster/test_,kubernetes.py security.py shipping.py)
+SHORT += $(addprefix tests/monitoring/test_,top.py trainer_metrics.py)
+SHORT += $(addprefix tests/unit/test_,channel.py compiled.py frames.py)
+SHORT_TORCH := tests/test_torch.py $(addprefix tests/frameworks/test_,dataloader_collation.py dataloader_state.py to_torch.py)
+CONDA_PYTHON ?= 3.14
+CONDA := build/conda-$(CONDA_PYTHON)
+LOWEST := build/lowest
+SOURCES := $(shell find protocol worker trainer_client -name '*.py')
+INSTALL := -m pip install --quiet --no-compile --root-user-action ignore
+
+# These environments write bytecode as they need it, which is far less than all.
+test-conda test-lowest: export PYTHONDONTWRITEBYTECODE =
+
+# $(call main_job,ENVIRONMENT,what `stoker --version` must say of the loops)
+main_job = $1/bin/stoker --version | grep '^loops $2' && $1/bin/python examples/image_folder.py --repeat 20
+short_tests = $1/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile
+
+short-environments: $(CONDA)/.has-stoker $(LOWEST)/.has-stoker
+
+test-conda: $(CONDA)/.has-stoker
+	$(call main_job,$(CONDA),compiled)
+	$(call short_tests,$(CONDA)) $(SHORT)
+
+# Its loops were built against NumPy 1.26, so under NumPy 2 Stoker has to do without them.
+test-lowest: $(LOWEST)/.has-stoker
+	$(call main_job,$(LOWEST),compiled)
+	export PYTHONPATH=$(CURDIR)/$(LOWEST)/numpy2; { $(call main_job,$(LOWEST),not compiled); } 2>$(LOWEST)/numpy2.log
+	$(call short_tests,$(LOWEST)) $(SHORT)
+	$(call short_tests,$(LOWEST)) $(SHORT_TORCH)
+
+$(CONDA)/.made: $(BUILD_INPUTS)
 	rm -rf $(@D)
-	$(CONDA_CREATE) $(CURDIR)/$(@D) python=$(CONDA_PYTHON) pip
-	$(@D)/bin/pip install --quiet '.[test-short]'
+	$(CONDA_CREATE) $(CURDIR)/$(@D) --no-pyc python=$(CONDA_PYTHON) pip
 	@touch $@
 
-# Each `>=` of pyproject.toml becomes `==`, for the build too. PyPI's torch would bring 3 GB of CUDA.
-build/lowest/.ready: $(BUILD_INPUTS)
-	rm -rf $(@D)
+$(CONDA)/.has-stoker: $(CONDA)/.made $(SOURCES)
+	$(@D)/bin/python $(INSTALL) '.[test-short]'
+	@touch $@
+
+build/lower-bounds.txt: pyproject.toml
 	mkdir -p build
-	grep -oE '"[A-Za-z_-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' | sort -u > $(@D).txt
-	$(CONDA_CREATE) $(CURDIR)/$(@D) python=3.11 pip nomkl $$(sed -n 's/^torch/pytorch/p; /^numpy/p' $(@D).txt)
-	PIP_CONSTRAINT=$(CURDIR)/$(@D).txt PIP_BUILD_CONSTRAINT=$(CURDIR)/$(@D).txt $(@D)/bin/pip install --quiet '.[test-short]'
+	grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+"' $< | tr -d '"' | sed 's/>=/==/' | sort -u >$@
+
+# torch is conda-forge's, since PyPI's would bring 3 GB of CUDA.
+$(LOWEST)/.made: build/lower-bounds.txt
+	rm -rf $(@D)
+	$(CONDA_CREATE) $(CURDIR)/$(@D) --no-pyc python=3.11 pip nomkl $$(sed -n 's/^torch/pytorch/p; /^numpy/p' $<)
+	$(@D)/bin/python $(INSTALL) --no-deps --target $(@D)/numpy2 'numpy>=2'
+	@touch $@
+
+$(LOWEST)/.has-stoker: build/lower-bounds.txt $(LOWEST)/.made $(BUILD_INPUTS) $(SOURCES)
+	$(@D)/bin/python $(INSTALL) --constraint $< --build-constraint $< '.[test-short]'
 	@touch $@
 
 e2e: e2e-images
@@ -48,7 +88,7 @@ wheels: | $(BIN)/pip
 # A UCX with the RDMA modules, for docker/rdma. Its compiler's libraries would hide the image's own.
 rdma-libraries:
 	rm -rf docker/rdma/ucx
-	micromamba create -q -y -p $(CURDIR)/docker/rdma/ucx --relocate-prefix /opt/ucx -c conda-forge ucx=1.22
+	$(CONDA_CREATE) $(CURDIR)/docker/rdma/ucx --relocate-prefix /opt/ucx ucx=1.22
 	cd docker/rdma/ucx/lib && rm -f libstdc++.* libgomp.* libgcc_s.* lib*san.* libatomic.* libquadmath.* libitm.*
 
 UCX ?= ucx

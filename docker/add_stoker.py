@@ -34,8 +34,8 @@ Stoker's loops need a C compiler and Python's headers. The image lacks them, and
 With no network, run `make wheels` on a machine that has them and the image's Python version, and again after
 any change to Stoker. To do with the slower loops in Python, add --build-arg STOKER_REQUIRE_COMPILED=0."""
 NO_FIT = f"""\
-Stoker was not installed. If pip tells of a conflict with a constraint, that is a package of the image: upgrade
-it there first. With no network, {WHEELS} may lack releases that fit the image. Fill it with
+Stoker was not installed. If pip tells of a conflict with a constraint, that is a package of the image:
+upgrade it there first. With no network, {WHEELS} may lack releases that fit the image. Fill it with
 `PIP_CONSTRAINT=FILE make wheels`, where FILE has the image's `pip list --format=freeze`."""
 
 

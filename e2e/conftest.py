@@ -9,18 +9,17 @@ from images import tag_of
 from kube import Namespace, Release
 from trainers import Trainer
 
-FIGURES = []
-
 
 def pytest_terminal_summary(terminalreporter):
-    for line in FIGURES:
-        terminalreporter.write_line(line)
+    for report in terminalreporter.getreports("passed"):
+        for _, line in report.user_properties:
+            terminalreporter.write_line(line)
 
 
 @pytest.fixture
-def figure():
+def figure(record_property):
     """Prints a line at the end. Times depend on the machine, so no test asserts on them."""
-    return FIGURES.append
+    return lambda line: record_property("figure", line)
 
 
 @pytest.fixture(scope="session", autouse=True)

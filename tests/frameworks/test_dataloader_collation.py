@@ -121,3 +121,9 @@ def test_what_torch_cannot_collate(ours, make, error):
     for cls in data.DataLoader, ours:
         with pytest.raises(error):
             list(cls(Made(4, make), 2))
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory.* no accelerator")
+def test_pin_memory_needs_no_gpu(compare):
+    """`make test-lowest` runs this under a torch that has no torch.accelerator."""
+    compare(lambda: Made(4), 1, batch_size=2, pin_memory=True)

@@ -63,7 +63,7 @@ def load(saved: Any, origin: Origin, rank: int) -> tuple[Place, dict[str, Any]]:
     try:
         state = msgspec.convert(saved, _State)
         *_, own = map(generators.decoded, (state.place.opening, state.place.first_keys, state.generators))
-    except (ValueError, zlib.error) as error:
+    except (ValueError, msgspec.ValidationError, zlib.error) as error:
         raise StateError(f"the state is damaged, or is not a stoker.torch.DataLoader's: {error}") from None
     under_way = state.place.batches and not state.place.over
     for field in Origin.__struct_fields__ if under_way else ("dataset",):

@@ -9,6 +9,7 @@ import os
 import random
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ _KEEP_ALIVE = [
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
 ]
+_loading = threading.Lock()  # the client's list of the files that it has made is global
 
 
 class Declined(Exception):
@@ -130,7 +132,9 @@ class Api:
 
     def _load_kubeconfig(self, settings: Any) -> None:
         """The client puts inline keys in files for `atexit` to remove, which a receiver never runs."""
-        with tempfile.TemporaryDirectory(prefix="stoker-") as folder:
+        with _loading, tempfile.TemporaryDirectory(prefix="stoker-") as folder:
+            # An old client would use them again, though they have gone with their folder.
+            getattr(config.kube_config, "_temp_files", {}).clear()
             config.load_kube_config(
                 self._service.kubeconfig,
                 client_configuration=settings,

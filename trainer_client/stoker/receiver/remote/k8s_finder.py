@@ -4,7 +4,7 @@ import contextlib
 import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
 from stoker.receiver.remote.finding import Finding
@@ -28,20 +28,31 @@ class K8sFinder:
             f"the kubeconfig {service.kubeconfig}" if service.kubeconfig else "its service account"
         )
         self._closed = threading.Event()
+        self._running = threading.Lock()  # for as long as a thread is in `_findings`
         self._api: Api | None = None
         self._delay = _RETRY_SECONDS[0]
         self._denials = 0
         self._findings = self._follow()
 
     def next(self) -> Finding:
-        return next(self._findings, Finding(None))
+        with self._running:
+            finding = next(self._findings, Finding(None))
+        self._end_if_closed()
+        return finding
 
     def close(self) -> None:
         self._closed.set()
         if self._api:
             self._api.interrupt()
+        self._end_if_closed()
 
-    def _follow(self) -> Iterator[Finding]:
+    def _end_if_closed(self) -> None:
+        """Lets go of the connection and the keys. If `next` is running, it does that as it returns."""
+        if self._closed.is_set() and self._running.acquire(blocking=False):
+            self._findings.close()
+            self._running.release()
+
+    def _follow(self) -> Generator[Finding, None, None]:
         while not self._closed.is_set():
             try:
                 from stoker.receiver.remote.k8s_api import Api
