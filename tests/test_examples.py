@@ -41,7 +41,7 @@ def test_image_folder_streams_the_photographs_without_torch(tmp_path):
     assert "files: 6, classes: 6" in result.stdout
     assert "images: 120, skipped: 0" in result.stdout
     assert re.search(r"time to first batch: \d+\.\d\d s\nthroughput: [1-9]\d* images/s", result.stdout)
-    assert "120/120" in result.stderr
+    assert "2/2" in result.stderr  # batches
 
 
 def test_image_folder_crops_differ_from_each_other_but_not_by_worker_count(tmp_path):
