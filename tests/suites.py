@@ -87,11 +87,14 @@ def is_wanted(item, ucx):
 
 
 def long_among(items):
+    """A file that the quick suites pass over counts whatever its marks are, so that no test is in none."""
+    passed_over = {path for path in {item.path for item in items} if ALL_LONG.search(path.read_text())}
     seen = set()
     for item in items:
         function = item.path, item.originalname
         later_case = function in seen and item.get_closest_marker("long_after_first")
-        if later_case or item.get_closest_marker("long") or parameters(item).get("transport") in CLUSTERS:
+        on_a_cluster = parameters(item).get("transport") in CLUSTERS
+        if item.get_closest_marker("long") or item.path in passed_over or later_case or on_a_cluster:
             yield item
         seen.add(function)
 

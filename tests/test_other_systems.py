@@ -66,7 +66,7 @@ def test_a_python_without_the_newer_system_calls(script, tmp_path, closing):
 
 
 def limited(size):
-    return ["bash", "-c", f'ulimit -f {size >> 10} && exec "$@"', "-"]
+    return ["sh", "-c", f'ulimit -f {size // 512} && exec "$@"', "-"]
 
 
 def test_a_limit_on_the_size_of_files(script, tmp_path, closing):

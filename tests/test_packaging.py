@@ -11,8 +11,6 @@ import pytest
 
 import stoker
 
-pytestmark = pytest.mark.long
-
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("protocol", "worker", "trainer_client")
 LOOPS = ("stoker_protocol._padding", "stoker_worker._copying", "stoker_worker._rows")
@@ -27,7 +25,7 @@ for start in ("fork", "spawn"):
 print(stoker_worker.rows.RowWriter.__name__)
 """
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(120)]
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 
 
