@@ -45,6 +45,6 @@ def since(before, keeper, patience):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     if left:
-        keeper.let_go()
+        keeper.kill()  # or the next test would be blamed for what it still holds
     processes.reap_orphans()
     return f"{sorted(left)} {commands}" if left else ""

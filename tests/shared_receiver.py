@@ -42,5 +42,11 @@ class Keeper:
         if receiver:
             receiver.release()
 
+    def kill(self):
+        if self.receiver:
+            self.receiver.process.kill()
+            self.receiver.process.wait()
+        self.let_go()
+
     def _has_died(self):
         return self.receiver.process.poll() is not None
