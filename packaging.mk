@@ -9,6 +9,7 @@ CONDA_CREATE := micromamba create -q -y -c conda-forge -p
 dist: $(VENV)/.has-dist
 	rm -rf dist
 	STOKER_REQUIRE_COMPILED=1 $(BIN)/python -m build
+	rm -rf stoker.egg-info
 	helm package charts/stoker --destination dist
 
 test-dist: dist $(VENV)/.has-lint
