@@ -18,6 +18,7 @@ loops = [
         ".".join(source.with_suffix("").parts[1:]),
         [str(source)],
         include_dirs=[numpy.get_include()],
+        extra_compile_args=["-O2"],  # whatever CFLAGS has
         optional=os.environ.get("STOKER_REQUIRE_COMPILED") != "1",
     )
     for source in sorted([*Path("protocol").rglob("*.c"), *Path("worker").rglob("*.c")])

@@ -53,7 +53,6 @@ def python(tmp_path, monkeypatch):
     It does not get the editable Stoker: .pth files are not read in a folder that a .pth file adds.
     """
     monkeypatch.delenv("STOKER_REQUIRE_COMPILED", raising=False)
-    monkeypatch.setenv("CFLAGS", "-O0 -g0")  # quicker
     venv.create(tmp_path / "venv")
     (site_packages(tmp_path) / "dependencies.pth").write_text(str(Path(np.__file__).parents[1]))
     return tmp_path / "venv/bin/python"
