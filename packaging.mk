@@ -18,7 +18,7 @@ test-dist: dist $(VENV)/.has-lint
 	test "$$($(BIN)/cibuildwheel --print-build-identifiers | grep -cE '^cp31[1-4]-manylinux_(x86_64|aarch64)$$')" = 8
 
 # The short suite: what depends on how Python was built, and some use of each dependency.
-SHORT := tests/test_inline.py tests/test_launchers.py tests/test_profile_command.py tests/test_state_format.py
+SHORT := $(addprefix tests/test_,inline.py launchers.py profile_command.py state_format.py streams.py)
 SHORT += $(addprefix tests/cluster/test_,kubernetes.py security.py shipping.py)
 SHORT += $(addprefix tests/monitoring/test_,top.py trainer_metrics.py)
 SHORT += $(addprefix tests/unit/test_,channel.py compiled.py frames.py)

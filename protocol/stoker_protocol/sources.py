@@ -221,7 +221,9 @@ def name_of(source: Any) -> str:
         return thing.partition(":")[2]
     if isinstance(thing, Adapter):
         return thing.name
-    return str(thing.__name__ if inspect.isroutine(thing) or inspect.isclass(thing) else type(thing).__name__)
+    # From Python 3.14, a functools.partial is a routine, which has no name.
+    named = (inspect.isroutine(thing) or inspect.isclass(thing)) and hasattr(thing, "__name__")
+    return str((thing if named else type(thing)).__name__)
 
 
 def describe(source: Any, *, measure: bool = True) -> SourceInfo:
