@@ -26,7 +26,7 @@ test: $(VENV)/.has-test
 	$(PYTEST) --suite core
 	$(PYTEST) --suite frameworks
 
-test-long: $(VENV)/.has-frameworks $(VENV)/.has-race
+test-long: $(VENV)/.has-libraries $(VENV)/.has-race $(VENV)/torchvision
 	@$(COMPILE)
 	$(PYTEST) --suite long
 
@@ -54,6 +54,11 @@ soak: $(VENV)/.has-test
 
 clean:
 	rm -rf $(VENV) $(BUILT) .mypy_cache .pytest_cache .ruff_cache .hypothesis .import_linter_cache
+
+# In a folder of its own, since PyPI's build does not import beside a CPU build of torch without the help that
+# tests/libraries gives it, and the frameworks would try.
+$(VENV)/torchvision: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ torchvision==0.28.0
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Stoker needs Python 3.11 or later: set PYTHON=")'

@@ -1,6 +1,7 @@
 """What batches should be, worked out in plain Python, and a strict comparison."""
 
 import dataclasses
+import logging
 
 import numpy as np
 
@@ -69,3 +70,7 @@ def assert_same(actual, expected, path="batches"):
             assert_same(actual[place], value, f"{path}[{place}]")
     else:
         assert actual == expected, path
+
+
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]

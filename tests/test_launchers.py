@@ -1,10 +1,10 @@
 """Ranks, cores and threads, from the variables that each launcher sets. test_real_launchers.py runs them."""
 
-import logging
 import os
 
 import numpy as np
 import pytest
+from oracle import warnings_in
 from sources import Indexed
 
 import stoker
@@ -42,10 +42,6 @@ def launch(monkeypatch):
 
 def values(loader):
     return np.concatenate(list(loader)).tolist()
-
-
-def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 PLACEMENTS = {

@@ -83,7 +83,10 @@ def record(name):
         loader.set_epoch(2)
         batches = iter(loader)
         next_batches(batches, 4)
-        return {"state": loader.state_dict(), "next": next_batches(batches)}
+        state = loader.state_dict()
+        for stream in state["streams"]:
+            stream.pop("following", None)  # there only if it has arrived; test_stream_states.py has a sample
+        return {"state": state, "next": next_batches(batches)}
 
 
 def samples():

@@ -45,16 +45,23 @@ static PyObject *measure(PyObject *module, PyObject *args) {
 static PyObject *pad_into(PyObject *module, PyObject *args) {
     PyObject *arrays;
     PyArrayObject *out;
-    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &arrays, &PyArray_Type, &out))
+    const char *blank = NULL;
+    Py_ssize_t blank_size = 0;
+    int left = 0;
+    if (!PyArg_ParseTuple(args, "O!O!|z#p", &PyTuple_Type, &arrays, &PyArray_Type, &out, &blank, &blank_size, &left))
         return NULL;
     int fits = is_plain((PyObject *)out) && PyArray_ISWRITEABLE(out) && PyArray_DIM(out, 0) == Py_SIZE(arrays);
     for (Py_ssize_t row = 0; fits && row < Py_SIZE(arrays); row++) {
         PyArrayObject *array = (PyArrayObject *)PyTuple_GET_ITEM(arrays, row);
         npy_intp width = PyArray_NBYTES(out) / Py_SIZE(arrays);
-        if ((fits = is_like((PyObject *)array, out, 1) && PyArray_NBYTES(array) <= width)) {
+        if ((fits = is_like((PyObject *)array, out, 1) && PyArray_NBYTES(array) <= width && (!blank || blank_size == width))) {
             char *place = PyArray_BYTES(out) + row * width;
-            memcpy(place, PyArray_DATA(array), PyArray_NBYTES(array));
-            memset(place + PyArray_NBYTES(array), 0, width - PyArray_NBYTES(array));
+            npy_intp size = PyArray_NBYTES(array), rest = width - size;
+            memcpy(left ? place + rest : place, PyArray_DATA(array), size);
+            if (blank)
+                memcpy(left ? place : place + size, blank, rest);
+            else
+                memset(left ? place : place + size, 0, rest);
         }
     }
     return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the arrays do not fit their rows");

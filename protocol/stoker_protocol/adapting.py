@@ -11,6 +11,15 @@ class Adapter:
     """A source that stands for the user's object of this name."""
 
     name: str
+    any_order = False  # its batches may be delivered as they are finished
+
+    def originals(self) -> list[Any]:
+        """The user's objects that it holds: first the one that it stands for, and for which a key vouches."""
+        return []
+
+    def settings(self) -> list[Any]:
+        """What else decides its samples, and so tells jobs apart under a key."""
+        return []
 
 
 class Verbatim:

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,14 @@ _SAME_SIZE_INT = {1: "uint8", 2: "int16"}
 
 def is_numpy_scalar(cls: type) -> bool:
     return issubclass(cls, np.generic) and not issubclass(cls, str | bytes)
+
+
+def integers(values: Sequence[int]) -> Array:
+    """NumPy would round integers beyond int64 to floats, and hashes and ids are such integers."""
+    try:
+        return np.fromiter(values, np.int64, len(values))
+    except OverflowError:
+        return np.array(values, np.uint64 if min(values) >= 0 and max(values) < 2**64 else object)
 
 
 def is_tensor(value: Any) -> bool:

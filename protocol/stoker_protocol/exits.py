@@ -3,6 +3,12 @@
 import os
 import signal
 
+# When a job ends, its executors get so long to finish their samples, and then so long to leave them.
+FINISH_SECONDS = 0.7
+UNWIND_SECONDS = 0.2
+# After so long, whoever waits for a job's processes kills them.
+END_SECONDS = FINISH_SECONDS + UNWIND_SECONDS + 0.2
+
 
 def cause_of_death(code: int) -> str:
     """`code` is negative for a signal."""

@@ -187,6 +187,8 @@ class Done(Record):
     forgiven: list[Fault] = []  # noqa: RUF012 (msgspec copies it)
     reuse: Reuse | None = None
     python_loops: bool = False  # they took its samples, for want of the compiled ones
+    warnings: list[str] = []  # noqa: RUF012
+    first_item: int = 0  # a digest, for a read of a stream that resumes by state
 
     @property
     def spent(self) -> float:
@@ -217,6 +219,8 @@ class Ready(Record):
     libraries: dict[str, str] = {}  # noqa: RUF012
     variables: dict[str, str] = {}  # noqa: RUF012
     stamps: dict[bytes, int] = {}  # noqa: RUF012
+    # The source shares state with the trainer, such as an epoch's number. So no epoch is made ahead.
+    live: bool = False
 
 
 class Broken(Record):
@@ -243,16 +247,19 @@ class Launch(Record):
     path: list[bytes]
     cwd: bytes
     env: dict[bytes, bytes]
+    handled: list[int] = []  # noqa: RUF012 (signals that the trainer handles or ignores)
 
 
 class Load(Record):
-    """Server to a template in a fresh interpreter, with the shipment."""
+    """Server to a template in a fresh interpreter, with the descriptors of its Shipment."""
 
     code_folder: bytes  # where to put shipped code; empty if there is none
+    handled: list[int]  # as in Launch
 
 
 class Shipment(Record):
-    """Snapshot to server or receiver, with a descriptor of the pickled job."""
+    """Snapshot to server or receiver, with a descriptor of the pickled job, and perhaps a bundle of
+    others."""
 
     digest: str
     launch: Launch | None = None  # a cluster's workers have their own
@@ -267,6 +274,7 @@ class Manifest(Record, dict=True, gc=True):
     # The trainer's, to be compared with the worker's. They are no part of the identity.
     libraries: dict[str, str]
     variables: dict[str, str]
+    attributes: dict[str, str] = {}  # noqa: RUF012 (nor are these: see attribute_digests.py)
 
     def digest(self) -> str:
         return self._digest
@@ -306,10 +314,10 @@ class Fork(Record):
 
 
 class Kill(Record):
-    """Server to template. With `dump`, the executor writes its stack to its note as it dies."""
+    """Server to template: send the executor this signal. See signals.py."""
 
     executor: int
-    dump: bool = False
+    signal: int = 9
 
 
 class Exited(Record):

@@ -52,6 +52,7 @@ class Mark(Record):
     digest: int = 0
     saved: str | None = None  # the stream's own state_dict as JSON
     ended: bool = False
+    following: int = 0  # with `saved`, in a loaded state: the digest of the item that came next, if known
 
 
 class Read(Record):

@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from stoker_protocol import classes
+from stoker_protocol import classes, lazy_images
 from stoker_protocol.arrays import Array, as_array, as_tensor, is_tensor
 from stoker_protocol.messages import ALIGNMENT, aligned
 
@@ -55,11 +55,12 @@ def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, for_workers: bool) -> None:
+    def __init__(self, file: io.BytesIO, for_workers: bool, lazy: bool) -> None:
         super().__init__(file, protocol=5, buffer_callback=_is_in_band)
         self.arrays: list[tuple[Array | Pending, int, Any]] = []
         self.end = ALIGNMENT
         self._for_workers = for_workers
+        self._lazy = lazy
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
@@ -86,16 +87,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if not array.flags.forc and array.transpose(axes).flags.c_contiguous:  # as with channels_last
                 return operator.methodcaller("permute", np.argsort(axes).tolist()), (value.permute(axes),)
             return as_tensor, (array,)
+        if self._lazy and (image := lazy_images.reduce(value)) is not NotImplemented:
+            return image
         return super().reducer_override(value)
 
 
 class Packed:
     """A value whose size is known, and whose arrays have not been copied yet."""
 
-    def __init__(self, value: Any, *, for_workers: bool = False) -> None:
-        """A value for workers takes along the classes that they may lack."""
+    def __init__(self, value: Any, *, for_workers: bool = False, lazy: bool = False) -> None:
+        """A value for workers takes along the classes that they may lack. With `lazy`, no image is
+        decoded."""
         file = io.BytesIO()
-        pickler = _Pickler(file, for_workers)
+        pickler = _Pickler(file, for_workers, lazy)
         pickler.dump(value)
         self._arrays = pickler.arrays
         self._start = pickler.end

@@ -5,18 +5,20 @@ names and line numbers, cloudpickle's ids of classes, and generators that Stoker
 """
 
 import functools
+import importlib
 import io
 import mmap
 import os
 import pickle
 import random
+import sys
 import types
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from stoker_protocol import holdings, origins
+from stoker_protocol import generators, holdings, origins, shared_objects
 from stoker_protocol.arrays import Array, as_array, as_tensor, is_tensor
 from stoker_protocol.code import imported_names
 from stoker_protocol.traits import restores_state
@@ -72,7 +74,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.aside: list[Any] = []
         self.by_value: list[tuple[type, int]] = []  # with their ids in this process
         self.modules: set[str] = set()  # that the pickle needs
-        self._generators = _generators_to_set_aside(seeded or {}, has_set_up)
+        self._generators = _generators_to_set_aside(seeded or {}, has_set_up)  # by id, with their twins'
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
 
     def persistent_id(self, value: Any) -> Any:
@@ -84,11 +86,14 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is not str and cls is not _Aside and id(value) not in self._generators:
             return None
         if id(value) not in self._stand_ins:
-            self._stand_ins[id(value)] = value, (len(self.aside), cls.__name__)
+            twin = self._generators.get(id(value), ())
+            self._stand_ins[id(value)] = value, (len(self.aside), cls.__name__, *twin)
             self.aside.append(value.value if cls is _Aside else value)
         return self._stand_ins[id(value)][1]
 
     def reducer_override(self, value: Any) -> Any:
+        if (shared := shared_objects.reduce(value)) is not NotImplemented:
+            return shared
         if isinstance(value, np.memmap) and (by_path := _by_path(value)):
             return by_path
         if is_tensor(value) and not value.requires_grad and (array := as_array(value)) is not None:
@@ -107,6 +112,9 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (value.__wrapped__, options["maxsize"], options["typed"])
         if isinstance(value, types.ModuleType):
             self.modules.add(value.__name__)
+            # A lazy module, such as transformers, pickles its tables, whose order differs from run to run.
+            if type(value) is not types.ModuleType and type(sys.modules.get(value.__name__)) is type(value):
+                return importlib.import_module, (value.__name__,)
         elif isinstance(value, types.FunctionType):
             # Left to itself, cloudpickle adds the script's __file__ whether or not the function uses it.
             scope = value.__globals__
@@ -133,22 +141,30 @@ class JobUnpickler(pickle.Unpickler):
         return self._aside[stand_in[0]] if type(stand_in) is tuple else stand_in
 
 
-def _generators_to_set_aside(roots: dict[str, Any], has_set_up: bool) -> set[int]:
+def _generators_to_set_aside(roots: dict[str, Any], has_set_up: bool) -> dict[int, tuple[int, ...]]:
     """Their state is overwritten before the first sample. Only set-up could draw from it earlier, so
-    where there is any, just NumPy's that were never given a seed count."""
+    where there is any, just NumPy's that were never given a seed count.
+
+    Twins stay in step, so for the id of each that is one, it gives the place of the first like it.
+    """
     held = [value for _, value in holdings.walk(roots)]
     drawn_early = has_set_up or any(
         restores_state(value) and origins.is_users(type(value).__module__) for value in held
     )
-    found = set()
+    found = []
     for value in held:
         if type(value) in (np.random.Generator, np.random.RandomState):
             entropy = getattr(value._bit_generator.seed_seq, "entropy", None)
             if not drawn_early or (isinstance(entropy, int) and entropy >> 64):
-                found.add(id(value))
+                found.append(value)
         elif type(value) is random.Random and not drawn_early:
-            found.add(id(value))
-    return found
+            found.append(value)
+    cores = [generators.core_of(value) for value in found]
+    twins, places = generators.twins(cores), {id(core): place for place, core in enumerate(cores)}
+    return {
+        id(value): (places[twins[id(core)]],) if id(core) in twins else ()
+        for value, core in zip(found, cores, strict=True)
+    }
 
 
 def _cached_property(function: Any, name: str) -> Any:

@@ -170,6 +170,14 @@ class Job:
         roots = {"source": callback_of(self.source), "collate": self.collate}
         return roots | {"then": self.caching.then} if self.caching else roots
 
+    def all_roots(self) -> dict[str, Any]:
+        """With what has no part in seeds."""
+        thing = callback_of(self.source)
+        others: dict[str, Any] = {"worker_init": self.worker_init, "originals": originals_of(thing)}
+        if isinstance(self.source, Factory):
+            others |= {"args": self.source.args, "kwargs": self.source.kwargs}
+        return self.roots() | others
+
     def with_source(self, source: Any) -> "Job":
         """A Cached is taken apart, so that everything else sees the kind of source inside it."""
         if not isinstance(source, Cached):
@@ -213,6 +221,10 @@ def callback_of(source: Any) -> Any:
     if isinstance(source, Factory):
         return source.target
     return source.fn if isinstance(source, Callback | Map | Streams) else source
+
+
+def originals_of(thing: Any) -> list[Any]:
+    return thing.originals() if isinstance(thing, Adapter) else []
 
 
 def name_of(source: Any) -> str:

@@ -9,6 +9,7 @@ import os
 libc = ctypes.CDLL(None, use_errno=True)
 
 _MFD_CLOEXEC = 1
+_SOL_SOCKET = 1
 # For a C library that lacks the function too, as glibc before 2.27 does.
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 _PIDFD_OPEN = 434  # on all of them
@@ -27,6 +28,14 @@ def pidfd_open(pid: int) -> int:
 
 def eventfd() -> int:
     return _checked(libc.eventfd(0, os.O_CLOEXEC | os.O_NONBLOCK))
+
+
+def socket_option(fd: int, option: int) -> int:
+    """0 if it cannot be had. Wrapping `fd` in a socket object could make it non-blocking, for all who share
+    it."""
+    value = ctypes.c_int()
+    libc.getsockopt(fd, _SOL_SOCKET, option, ctypes.byref(value), ctypes.byref(ctypes.c_uint(4)))
+    return value.value
 
 
 def _checked(result: int) -> int:

@@ -28,6 +28,15 @@ def restores_state(thing: Any) -> bool:
     )
 
 
+def pickles_plainly(cls: Any) -> bool:
+    """Whether all that an object of this class holds is its attributes."""
+    return (
+        cls.__reduce_ex__ is object.__reduce_ex__
+        and cls.__reduce__ is object.__reduce__
+        and cls.__new__ is object.__new__
+    )
+
+
 def wrapped_by(source: Any) -> list[Any]:
     """The datasets inside torch's Subset or ConcatDataset, which pass on nothing but keys."""
     if type(source).__module__ != "torch.utils.data.dataset":

@@ -143,12 +143,12 @@ def test_worker_init_fn_runs_once_in_each_worker(ours, journal):
     assert all(number == seen for number, seen, _ in rows) and len({row[0] for row in rows}) == len(rows)
 
 
-def test_the_signature_is_torchs_with_two_more():
+def test_the_signature_is_torchs_with_three_more():
     def described(cls):
         return [(p.name, p.default, p.kind) for p in inspect.signature(cls).parameters.values()]
 
-    assert described(DataLoader)[:-2] == described(data.DataLoader)
-    assert [name for name, *_ in described(DataLoader)[-2:]] == ["cluster", "device"]
+    assert described(DataLoader)[:-3] == described(data.DataLoader)
+    assert [name for name, *_ in described(DataLoader)[-3:]] == ["cluster", "device", "key"]
 
 
 @pytest.mark.parametrize(

@@ -61,12 +61,14 @@ def test_a_persistent_worker_is_not_replaced_by_one_that_has_forgotten(ours):
 
 
 @pytest.mark.long
-def test_spawned_workers(ours, caplog):
+@pytest.mark.parametrize(("transport", "start"), [("embedded", "spawn"), ("ipc", "cluster")])
+def test_workers_that_are_not_forked_share_a_tensor_or_say_that_they_do_not(ours, caplog, start):
     dataset = Split(5)
     dataset.epoch = torch.zeros(()).share_memory_()
     loader = ours(dataset, 2, num_workers=2, multiprocessing_context="spawn", persistent_workers=True)
     assert [numbers.tolist() for numbers, _ in loader] == [[0, 1], [3, 4], [2]]
-    assert loader.stats()["start"] == "spawn" and "dataset.epoch is in shared memory" in caplog.text
+    assert loader.stats()["start"] == start
+    assert ("dataset.epoch is in shared memory" in caplog.text) == (start == "cluster")
 
 
 def pipe():

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from stoker.cluster import Cluster, JobInfo, WorkerInfo, connect
 from stoker.loader import Loader
-from stoker_protocol.collate import Padded
+from stoker_protocol.collate import Masked, Padded
+from stoker_protocol.collations import Pad, Stack
 from stoker_protocol.errors import (
     AuthError,
     ClusterError,
@@ -36,10 +37,13 @@ __all__ = [
     "JobInfo",
     "Loader",
     "Map",
+    "Masked",
+    "Pad",
     "Padded",
     "SampleError",
     "SampleInfo",
     "SourceError",
+    "Stack",
     "StateError",
     "StokerError",
     "Streams",

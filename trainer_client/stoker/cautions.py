@@ -1,11 +1,67 @@
-"""Warnings for arguments that are likely to lose or repeat data. `receiver/rules.py` has the errors."""
+"""Warnings for what runs, but is likely to lose or repeat data. `receiver/rules.py` has the errors."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from stoker.options import Options
+from stoker.receiver import rules
+from stoker_protocol import epoch_owners
 from stoker_protocol.messages import Kind, SourceInfo
 
 
-def cautions(options: Options, info: SourceInfo) -> Iterator[str]:
+def on_source(options: Options, info: SourceInfo) -> Iterator[str]:
     if options.unsharded.warning and not options.sampled and info.kind is not Kind.CALLBACK:
         yield options.unsharded.warning
+    if text := rules.too_few_streams(_world(options), info):
+        yield text
+
+
+def on_empty_epoch(options: Options, info: SourceInfo) -> str | None:
+    """None where that follows from the loader's arguments."""
+    if rules.too_few_streams(_world(options), info) or options.sampled:
+        return None
+    if info.length and options.drop_last:
+        return f"an epoch has no batch, since drop_last drops all {info.length} samples"
+    if info.length:
+        return None
+    if not options.cluster:
+        return "an epoch has no batch. Is the source empty?"
+    return (
+        "an epoch has no batch. If the source is empty on the workers, they may lack its data: mount that at "
+        "the same path, and give the path as an absolute one, since they have another working directory"
+    )
+
+
+def on_skipped_batch(options: Options) -> str | None:
+    in_step = (_world(options) > 1 and options.even) or options.unsharded.world > 1
+    if not in_step or options.steps is not None:
+        return None
+    return (
+        'on_error="skip" has dropped a whole batch, so this rank has fewer batches than the other ranks, and '
+        'their next collective call may hang. on_error="replace" keeps ranks in step'
+    )
+
+
+class OwnEpoch:
+    """Notices that the user has called the source's `set_epoch`, which executors call again with the pass."""
+
+    def __init__(self, options: Options) -> None:
+        roots = options.job().roots()
+        self._owners = [] if options.job().caching else epoch_owners.among(roots.values())
+        self._seen: list[Any] = []
+        self._lap = 0  # the last that was begun, which an inline loader has told the very same object
+
+    def overridden_by(self, lap: int) -> str | None:
+        seen = [number for owner in self._owners for number in epoch_owners.numbers_in(owner)]
+        chosen = [number for number in seen if number > 0 and number not in (lap, self._lap, *self._seen)]
+        self._seen, self._lap = seen, lap
+        if not chosen:
+            return None
+        return (
+            "the source's own set_epoch was called in the trainer, which does not count: the loader calls it "
+            "again in each executor, with its own epoch. Call loader.set_epoch(n) instead"
+        )
+
+
+def _world(options: Options) -> int:
+    return int(options.shard[1]) if options.shard else 1

@@ -14,12 +14,12 @@ from typing import Any, Literal, NoReturn, Self
 
 from msgspec.structs import asdict
 
-from stoker import reports, runtime
+from stoker import reports, runtime, start_method
 from stoker.logs import log
 from stoker.receiver.messages import Answer, Errand, OpenCluster
 from stoker.snapshot import JobPlan
 from stoker.target import Target, target_of
-from stoker_protocol import addresses, arguments, sources
+from stoker_protocol import addresses, arguments, signals, sources
 from stoker_protocol.channel import Hangup
 from stoker_protocol.errors import ClusterError
 from stoker_protocol.messages import Notice
@@ -164,7 +164,7 @@ class Cluster:
         job = sources.job_of(source, collate, worker_init, env)
         key, name = None if key is None else arguments.text("key", key), sources.name_of(source)
         with runtime.lock:
-            plan = JobPlan(job, key, "cluster", name, self._open_target().ship)
+            plan = JobPlan(job, key, start_method.choose("cluster", job), name, self._open_target().ship)
             handle = self._receiver.job_for(plan, fresh=False)
         try:
             return self._errand(verb, handle.id, name)
@@ -222,6 +222,7 @@ def workers_in(answer: Answer) -> list[WorkerInfo]:
 
 def _close(owner: int, channel: Any, receiver: runtime.Receiver) -> None:
     if os.getpid() == owner:
-        channel.hang_up()
-        channel.close()
-        receiver.release()
+        with signals.deferred():
+            channel.hang_up()
+            channel.close()
+            receiver.release()

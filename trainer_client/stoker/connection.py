@@ -5,7 +5,7 @@ import select
 import subprocess
 from typing import Protocol
 
-from stoker import runtime, snapshot
+from stoker import runtime, snapshot, start_method
 from stoker.leases import Leases
 from stoker.options import Options
 from stoker.receiver.messages import OpenFeed, Remote, Settings, ToReceiver, ToTrainer
@@ -36,6 +36,9 @@ class Connection(Protocol):
     def original_error(self) -> BaseException | None:
         """The very exception behind the last fault, if it was raised in this process."""
 
+    def advice_on_wait(self, *, set_up: bool) -> str:
+        """What to add to the log of a long wait. `set_up` says whether that has ended."""
+
     def interrupt(self) -> None:
         """Wakes a thread that waits."""
 
@@ -46,7 +49,6 @@ class Workers:
     """Executors on this machine, on a cluster, or both."""
 
     def __init__(self, job: Job, options: Options, settings: Settings, *, fresh: bool) -> None:
-        self.start = snapshot.start_method(options.start, job.env) if options.workers else "cluster"
         self._jobs: list[runtime.JobHandle] = []
         with runtime.lock:
             self._receiver = runtime.acquire()
@@ -54,9 +56,17 @@ class Workers:
                 local = remote = None
                 if options.workers:
                     own = snapshot.with_fitting_threads(job, options.workers)
-                    local = self._open_job(JobPlan(own, options.key, self.start, options.name), fresh)
+                    local = self._open_job(
+                        JobPlan(own, options.key, options.local_start, options.name), fresh
+                    )
                 if options.cluster:
-                    plan = JobPlan(job, options.key, "cluster", options.name, options.cluster.ship)
+                    plan = JobPlan(
+                        job,
+                        options.key,
+                        start_method.choose("cluster", job),
+                        options.name,
+                        options.cluster.ship,
+                    )
                     remote = Remote(options.cluster.settings, self._open_job(plan, fresh), fresh)
                 self.leases = Leases()
                 self._channel = self._receiver.open_channel(
@@ -65,6 +75,7 @@ class Workers:
             except BaseException:
                 self._release()
                 raise
+        self.start = self._jobs[0].start
         self._poller = select.poll()
         self._poller.register(self._channel, select.POLLIN)
 
@@ -97,6 +108,10 @@ class Workers:
 
     def original_error(self) -> None:
         return None
+
+    def advice_on_wait(self, *, set_up: bool) -> str:
+        forked = [job for job in self._jobs if job.start == "fork" or not set_up]
+        return start_method.advice_on({thread for job in forked for thread in job.threads})
 
     def interrupt(self) -> None:
         self._channel.hang_up()

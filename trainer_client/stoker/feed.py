@@ -14,6 +14,7 @@ from stoker.logs import log, logger
 from stoker.receiver.messages import (
     Cursor,
     Delivery,
+    Full,
     Gauge,
     Seek,
     Settings,
@@ -52,6 +53,7 @@ class Feed:
     ) -> None:
         self.connection = connection
         self.info: SourceInfo | None = None
+        self.live = False  # see Ready
         self.key_seconds = 0.0  # spent drawing, since its reader last counted
         self.closed = False
         self.supplier = supplier
@@ -109,9 +111,9 @@ class Feed:
             after = delivery.after = replace(after, marks=cursor.marks | after.marks)
         self._taken += 1
         self._unreported += 1
-        if self.supplier and (error := self.supplier.taken()):
+        if self.supplier and (error := self.supplier.taken(delivery.order)):
             raise error
-        self._head = None if self._settings.one_lap and after.lap != cursor.lap else after
+        self._head = None if after.lap != cursor.lap and (self._settings.one_lap or self.live) else after
         self._supply(_DRAW_SECONDS)
         # Tiny batches come by the thousand, and each report wakes the receiver.
         if (
@@ -127,6 +129,12 @@ class Feed:
         if not self._inbox and self.connection.wait(0):
             self._read()
         return self._inbox[0] if self._inbox else None
+
+    def read_all(self) -> list[Delivery]:
+        """The deliveries that are here, and have not been taken."""
+        while not self.closed and not self._failure and self.connection.wait(0):
+            self._read()
+        return list(self._inbox)
 
     def drop_unread(self) -> None:
         self._head = None
@@ -195,7 +203,10 @@ class Feed:
                     answer_by = min(answer_by, now + min(_ANSWER_SECONDS, LONG_WAIT * 10))
                     self._send(Why())
                 if answer_by != math.inf and (self._answer or now >= answer_by):
-                    self._log(logging.WARNING, f"has waited {now - started:.0f} s for {self._reason()}")
+                    advice = self.connection.advice_on_wait(set_up=self.info is not None)
+                    self._log(
+                        logging.WARNING, f"has waited {now - started:.0f} s for {self._reason()}{advice}"
+                    )
                     answer_by = math.inf
         finally:
             self._status.clear()
@@ -228,8 +239,11 @@ class Feed:
                 self._leases.shed.update(message.shed)
                 (self._inbox.append if message.run == self._run else self.discard)(message)
             elif isinstance(message, Ready):
-                self.info = message.info
+                self.info, self.live = message.info, message.live
                 self.connection.on_ready()
+            elif isinstance(message, Full):
+                if message.run == self._run and self._inbox:
+                    self._inbox[-1].full = True
             elif isinstance(message, Broken):
                 self._broken(message)
             elif isinstance(message, Notice):

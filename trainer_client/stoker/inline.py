@@ -78,6 +78,9 @@ class Inline:
         error, self._error = self._error, None
         return error
 
+    def advice_on_wait(self, *, set_up: bool) -> str:
+        return ""
+
     def interrupt(self) -> None:
         self._open = False
 
@@ -120,6 +123,8 @@ class Inline:
             self._intake.from_worker(Ready(prepared.info), [])
 
     def _run(self, runner: Runner, task: Task) -> None:
+        if runner.seeder.outdated:  # by the trainer's own imports, whose seeds must be kept
+            runner.renew_seeder()
         try:
             with self._as_worker(runner.seeder):
                 done, spilled = runner.run(task, self._ring)

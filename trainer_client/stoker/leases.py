@@ -2,9 +2,11 @@
 
 import os
 import select
+import sys
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -100,8 +102,9 @@ class Leases:
         for lease in kept:
             lease.forks = [fork for fork in lease.forks if fork in living]
 
-    def _dropped(self, lease: _Lease) -> None:
-        if os.getpid() == self._owner:
+    def _dropped(self, lease: _Lease, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """A batch that lasts until Python exits, as DDP's does, finds the globals of modules gone."""
+        if not exiting() and os.getpid() == self._owner:
             del self._held[lease.slot.offset]
             self._settle(lease)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 from stoker import company
 from stoker.cluster import Cluster
 from stoker.options import Options
-from stoker.reader import END, Reader
+from stoker.reader import END, Reader, Undo
 from stoker_protocol import arguments
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Loader:
         steps: Batches an epoch, or `math.inf`. The source repeats.
         shard: `(rank, world_size)`, "auto", or torch's ProcessGroup or one-dimensional DeviceMesh.
         even: Give all ranks as many batches, repeating a sample if it takes that.
-        collate: "stack", "pad", "list", "concat", or a function of the list of samples.
+        collate: "stack", "pad", "list", "concat", a `Stack`, a `Pad`, or a function of the list of samples.
         to: The kind of array in a batch: "numpy", "torch", "jax" or "cupy".
         device: Where those arrays lie: a device or, for JAX, a Sharding or a tree of them.
         cluster: A Cluster or an address; by default `STOKER_ADDRESS`, else workers on this machine.
@@ -187,7 +187,8 @@ class Loader:
 
     def close(self) -> None:
         """Stops the workers. Batches that you hold stay valid."""
-        self._finalizer()
+        self._reader.close()
+        self._finalizer.detach()
 
     def __enter__(self) -> Self:
         return self
@@ -209,10 +210,10 @@ class Loader:
     def _aim_ahead(self) -> None:
         """Points prefetch at what the next `iter()` will want."""
         reader = self._reader
-        if self._prefetching and not reader.options.sampled and not self._iterating():
+        if self._prefetching and not (reader.options.sampled or reader.feed.live or self._iterating()):
             reader.aim(reader.progress.upcoming())
 
-    def _next(self, iterator: "_Iterator") -> Any:
+    def _next(self, iterator: "_Iterator", undo: list[Undo]) -> Any:
         reader = self._reader
         with reader.lock:
             reader.check()
@@ -221,7 +222,7 @@ class Loader:
             if self._moved:
                 self._moved = False
                 reader.begin()
-            batch = reader.next()
+            batch = reader.next(undo)
             if batch is END:
                 self._live = None
                 raise StopIteration
@@ -238,4 +239,10 @@ class _Iterator:
         return self
 
     def __next__(self) -> Any:
-        return self._loader._next(self)
+        undo: list[Undo] = []
+        try:
+            return self._loader._next(self, undo)
+        except BaseException:  # such as Ctrl-C, which can strike after a batch has been counted
+            if undo:
+                self._loader._reader.take_back(undo[0])
+            raise

@@ -6,12 +6,13 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from stoker import ranks
+from stoker import ranks, start_method
 from stoker.cluster import Cluster
 from stoker.outputs import output_for
 from stoker.receiver.messages import Settings
 from stoker.target import target_of
 from stoker_protocol import arguments, machine, sources, traits
+from stoker_protocol.adapting import Adapter
 from stoker_protocol.arguments import show
 from stoker_protocol.limits import MAX_BATCH_SIZE, MAX_WORKERS
 from stoker_protocol.offering import variables_for
@@ -97,8 +98,9 @@ class Options:
             name=self.name.encode(errors="backslashreplace").decode(),
             one_lap=isinstance(self.source, sources.AdaptedStreams),
             share=self.share and not self.inline,
+            in_order=not (isinstance(thing := sources.callback_of(self.source), Adapter) and thing.any_order),
             cached=self.given_source is not self.source,
-            variables=variables_for(self.source) if self.share and self._spawns else {},
+            variables=variables_for(self.source) if self._compares_variables else {},
         )
 
     def for_new_rank(self) -> "Options | None":
@@ -127,9 +129,15 @@ class Options:
     def job(self) -> sources.Job:
         return sources.job_of(self.given_source, self.collate, self.worker_init, self.env)
 
+    def choose_start(self) -> None:
+        """Before each snapshot, since the trainer's threads come and go."""
+        self.local_start = start_method.choose(self.start if self.workers else "fork", self.job())
+
     @property
-    def _spawns(self) -> bool:
-        return self.start == "spawn" and not self.cluster and not self.inline
+    def _compares_variables(self) -> bool:
+        """Where the user has not asked for a fresh interpreter, in which modules are as their files say."""
+        unasked = self.share or self.local_start.preferred is not None
+        return unasked and self.local_start.method == "spawn" and not self.cluster
 
     @property
     def inline(self) -> bool:

@@ -8,8 +8,9 @@ import threading
 import time
 from typing import Any
 
-from stoker import reports, snapshot, state
-from stoker.cautions import cautions
+from msgspec.structs import replace
+
+from stoker import cautions, reports, snapshot, state
 from stoker.connection import Connection, Workers
 from stoker.feed import Feed
 from stoker.inline import Inline
@@ -21,12 +22,15 @@ from stoker.progress import Place, Progress
 from stoker.receiver.messages import TRANSPORTS, Cursor, Delivery, Gauge, waiting
 from stoker.tally import Tally
 from stoker.unwrapping import Unreadable
+from stoker_protocol import signals
 from stoker_protocol.arguments import show
 from stoker_protocol.errors import SampleError, SourceError, StokerError
 from stoker_protocol.faults import fault_of
 from stoker_protocol.messages import Fault, Form, Kind, SourceInfo
+from stoker_protocol.orders import Read
 
 END = object()
+Undo = tuple[Place, bool, tuple[int, ...]]  # the place, whether its epoch was used, and the tally's counts
 
 
 class Reader:
@@ -38,8 +42,11 @@ class Reader:
         self.progress = Progress(
             options.steps, lambda batch: self._outline.cursor_at(batch, self._source_info)
         )
+        self.last_order: Any = None  # of the last batch
         self._owner = os.getpid()
         self._behind_error: Place | None = None  # where next() goes on after a SampleError
+        self._own_epoch = cautions.OwnEpoch(options)
+        self._disconnected = False
         self._cautioned = False  # on what set-up has reported
         self._redraw = False  # keys that were drawn before a state was loaded do not count
         self._stuck: SampleError | None = None
@@ -68,7 +75,8 @@ class Reader:
         self.tally.follow(self.feed.connection.leases)
         self._fit_tally()
         self._stuck = None
-        _disconnect(*old)
+        with signals.deferred():
+            _disconnect(*old)
 
     def follow_launcher(self) -> None:
         """Lightning's first rank builds its loader as a lone process, and learns of the others in `fit`."""
@@ -89,11 +97,14 @@ class Reader:
             log(logging.INFO, options.name, text)
 
     def close(self) -> None:
-        if os.getpid() == self._owner and not self.feed.closed:
+        """If Ctrl-C keeps it from beginning, the next call does it."""
+        if os.getpid() == self._owner and not self._disconnected:
             self.feed.closed = True
             self.feed.connection.interrupt()
-            with self.lock:
-                _disconnect(self.feed, self._porter)
+            with self.lock, signals.deferred():
+                if not self._disconnected:
+                    self._disconnected = True
+                    _disconnect(self.feed, self._porter)
 
     def aim(self, place: Place, *, anew: bool = False) -> None:
         """Starts prefetch from `place`."""
@@ -127,10 +138,16 @@ class Reader:
         goes_on = used and place.cursor is before.cursor and place.cursor.position > 0
         anew = (self.options.sampled and not goes_on) or self._stuck is not None or self._redraw
         self._behind_error, self._stuck, self._redraw = None, None, False
-        self.aim(place, anew=anew)
+        if text := self._own_epoch.overridden_by(place.cursor.lap):
+            self.tally.warn_once(text)
+        # What a live source made ahead may be of the last epoch. But streams would be read again from the
+        # start.
+        stale = self._is_live() and not place.cursor.marks and not (goes_on and self.options.sampled)
+        self.aim(place, anew=anew or stale)
 
-    def next(self) -> Any:
-        """The next batch of the epoch, or END."""
+    def next(self, undo: list[Undo]) -> Any:
+        """The next batch of the epoch, or END. Before it counts a batch, it notes in `undo` how to take that
+        back."""
         progress, feed = self.progress, self.feed
         if self._stuck:
             raise self._stuck
@@ -148,10 +165,14 @@ class Reader:
             if not self._cautioned:
                 self._cautioned = True
                 self._caution(feed.info)
+            counts = self.tally.counts()
             if delivery.fault or delivery.forgiven:
                 self._account_for_errors(delivery)
             if delivery.form is not Form.NOTHING:
+                undo.append((before, progress.used, counts))
                 return self._hand_over(delivery)
+            if delivery.forgiven and (text := cautions.on_skipped_batch(self.options)):
+                self.tally.warn_once(text)
             progress.place = progress.past(delivery.after, batches=0, errors=len(delivery.forgiven))
             empty_laps += delivery.after.lap != before.cursor.lap
             if empty_laps > 1:
@@ -159,9 +180,20 @@ class Reader:
                     f"the source of loader {show(self.options.name)} gives no batch for steps to repeat"
                 )
         progress.used = progress.used or progress.place.step > 0
+        empty = feed.info if empty_laps and not progress.place.step else None
+        if empty and (text := cautions.on_empty_epoch(self.options, empty)):
+            self.tally.warn_once(text)
         feed.report()
         self.tally.end_epoch()
         return END
+
+    def take_back(self, undo: Undo) -> None:
+        """For a batch that did not reach the user. The next call makes it again."""
+        place, used, counts = undo
+        with self.lock:
+            if self.progress.place.step - place.step <= 1:  # or another thread has gone on
+                self.progress.place, self.progress.used = place, used
+                self.tally.put_back(counts)
 
     def length(self) -> int:
         steps, name = self.options.steps, show(self.options.name)
@@ -176,7 +208,9 @@ class Reader:
     def state_dict(self) -> dict[str, Any]:
         origin = self._unchecked or self._outline.origin(self.feed.info)
         epoch = getattr(self.options.sampler_with_epochs(), "epoch", None)
-        return state.save(self.progress.to_save(), origin, epoch if type(epoch) is int else None)
+        return state.save(
+            self._with_what_follows(self.progress.to_save()), origin, epoch if type(epoch) is int else None
+        )
 
     def load_state_dict(self, saved: Any) -> None:
         place, origin, sampler_epoch = state.load(saved)
@@ -226,6 +260,7 @@ class Reader:
     def _connect(self, earlier: Outline | None) -> None:
         started = time.monotonic()
         options = self.options
+        options.choose_start()
         outline = Outline(options)
         if earlier and earlier.supplier and (options.sampled or earlier.supplier.one_shot):
             outline.supplier = earlier.supplier  # its keys are no part of the snapshot
@@ -240,6 +275,33 @@ class Reader:
         self.feed = Feed(connection, outline.settings, outline.supplier, options.name)
         self._porter = options.output.porter(connection.leases)
 
+    def _is_live(self) -> bool:
+        if self.feed.info is None:
+            self.feed.read_all()  # if set-up has not ended, nothing has been made either
+        return self.feed.live
+
+    def _with_what_follows(self, place: Place) -> Place:
+        """Adds to each saved stream the digest of its next item, if that has come."""
+        marks = dict(place.cursor.marks)
+        # Not from a signal handler that has broken into next(), nor beside another thread's.
+        if all(mark.saved is None for mark in marks.values()) or self.lock._is_owned():  # type: ignore[attr-defined]
+            return place
+        if os.getpid() != self._owner or not self.lock.acquire(blocking=False):
+            return place
+        try:
+            deliveries = self.feed.read_all()
+        finally:
+            self.lock.release()
+        for delivery in deliveries:
+            read = delivery.order
+            if (
+                isinstance(read, Read)
+                and read.lap == place.cursor.lap
+                and marks.get(read.stream) == read.mark
+            ):
+                marks[read.stream] = replace(read.mark, following=delivery.first_item)
+        return place._replace(cursor=replace(place.cursor, marks=marks))
+
     def _fit_tally(self) -> None:
         """To a new connection."""
         options = self.options
@@ -248,7 +310,7 @@ class Reader:
         self._caution(self._outline.guess)
 
     def _caution(self, info: SourceInfo | None) -> None:
-        for text in cautions(self.options, info) if info else ():
+        for text in cautions.on_source(self.options, info) if info else ():
             self.tally.warn_once(text)
 
     def _hand_over(self, delivery: Delivery) -> Any:
@@ -272,7 +334,7 @@ class Reader:
         tally.repeated += delivery.repeated
         if delivery.reuse:
             tally.count_reuse(delivery.reuse)
-        progress.used = True
+        progress.used, self.last_order = True, delivery.order
         progress.place = progress.past(delivery.after, batches=1, errors=len(delivery.forgiven))
         return batch
 

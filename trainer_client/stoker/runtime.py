@@ -18,14 +18,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from stoker import snapshot
-from stoker.identity import identity
 from stoker.logs import log
 from stoker.receiver.messages import CloseJob, Control, OpenCluster, OpenFeed, OpenJob, ToTrainer
 from stoker.snapshot import JobPlan
-from stoker_protocol import channel, machine
+from stoker_protocol import channel, job_identity, machine, signals, thread_census
 from stoker_protocol.channel import Channel, Hangup
+from stoker_protocol.exits import END_SECONDS
 
-_PATIENCE_SECONDS = 0.4
+_PATIENCE_SECONDS = END_SECONDS + 0.1
 
 
 class Closable(Protocol):
@@ -45,6 +45,7 @@ class JobHandle:
     identity: Hashable | None
     start: str
     snapshot: int | None = None
+    threads: set[int] = field(default_factory=set)  # the trainer's native ones, beside which it forked
     users: int = 0
     born: float = field(default_factory=time.monotonic)
 
@@ -74,20 +75,21 @@ class Receiver:
         private.add(self._control)
         script = Path(__file__).with_name("receiver") / "__main__.py"
         try:
-            self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    script,
-                    str(theirs),
-                    str(os.getpid()),
-                    budget,
-                    *snapshot.import_path(),
-                ],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs],
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C
-            )
+            with signals.blocked(signals.FROM_OUTSIDE):  # for good: it ends when the trainer does
+                self.process = subprocess.Popen(
+                    [
+                        sys.executable,
+                        "-P",
+                        script,
+                        str(theirs),
+                        str(os.getpid()),
+                        budget,
+                        *snapshot.import_path(),
+                    ],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs],
+                    start_new_session=True,
+                )
         finally:
             os.close(theirs)
         self.users = 0
@@ -100,21 +102,24 @@ class Receiver:
     def job_for(self, plan: JobPlan, *, fresh: bool) -> JobHandle:
         """Call it under `lock`, and pair it with `release_job`."""
         # A cluster tells equal jobs by their content, which may have changed on disk.
-        same = None if plan.start == "cluster" else identity(plan.job, plan.key, plan.start)
+        method = plan.start.method
+        same = None if method == "cluster" else job_identity.in_this_process(plan.job, plan.key, method)
         handle = None if fresh else self._jobs.get(same)
         if handle is not None:
             age = time.monotonic() - handle.born
             log(logging.INFO, plan.name, f"shares the set-up of an equal job, {age:.1f} s old; see refresh()")
         else:
-            handle = JobHandle(self.new_id(), same, plan.start)
+            handle = JobHandle(self.new_id(), same, method)
             ours, theirs = channel.pair()
-            self.send(OpenJob(handle.id, fresh, for_cluster=plan.start == "cluster"), theirs)
+            self.send(OpenJob(handle.id, fresh, for_cluster=method == "cluster"), theirs)
             os.close(theirs)
             try:
-                handle.snapshot = snapshot.take(plan, ours)
+                handle.snapshot, handle.start = snapshot.take(plan, ours)
             except BaseException:
                 self.send(CloseJob(handle.id))
                 raise
+            if handle.snapshot:
+                handle.threads = thread_census.ids()
             if same is not None:
                 self._jobs[same] = handle
         handle.users += 1
@@ -174,7 +179,8 @@ class Hold:
 
 def _release_if_ours(owner: int, receiver: Receiver) -> None:
     if os.getpid() == owner:
-        receiver.release()
+        with signals.deferred():
+            receiver.release()
 
 
 def acquire() -> Receiver:

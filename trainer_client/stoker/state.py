@@ -40,6 +40,7 @@ class _Stream(Struct, omit_defaults=True):
     digest: Count = 0
     saved: str | None = None
     ended: bool = False
+    following: Count = 0
 
 
 class _Tail(Struct):
@@ -67,7 +68,7 @@ class _State(Struct):
 def save(place: Place, origin: Origin, sampler_epoch: int | None) -> dict[str, Any]:
     cursor = place.cursor
     streams = [
-        _Stream(index, mark.position, list(mark.reads), mark.digest, mark.saved, mark.ended)
+        _Stream(index, mark.position, list(mark.reads), mark.digest, mark.saved, mark.ended, mark.following)
         for index, mark in sorted(cursor.marks.items())
     ]
     tails = [_Tail(tail.stream, tail.rows, tail.used) for tail in cursor.tails]
@@ -94,7 +95,10 @@ def load(saved: Any) -> tuple[Place, Origin, int | None]:
         state = msgspec.convert(saved, _State)
     except msgspec.ValidationError as error:
         raise StateError(f"the state is damaged: {error}") from None
-    marks = {s.index: Mark(s.position, tuple(s.reads), s.digest, s.saved, s.ended) for s in state.streams}
+    marks = {
+        s.index: Mark(s.position, tuple(s.reads), s.digest, s.saved, s.ended, s.following)
+        for s in state.streams
+    }
     tails = tuple(Tail(tail.index, tail.rows, tail.used) for tail in state.tails)
     length = state.origin.length
     if (

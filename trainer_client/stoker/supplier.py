@@ -13,11 +13,12 @@ import numpy as np
 from stoker.options import Options
 from stoker.receiver import steps
 from stoker.receiver.messages import Cursor, Settings, Supply
+from stoker.skipping import skip
 from stoker_protocol.arguments import show
 from stoker_protocol.errors import SampleError, SourceError, StateError, StokerError
 from stoker_protocol.keys import REPLACEMENTS
 from stoker_protocol.limits import MAX_BATCH_SIZE
-from stoker_protocol.orders import Keys
+from stoker_protocol.orders import Keys, Order
 from stoker_protocol.packing import pack
 from stoker_protocol.seeds import derive
 from stoker_protocol.traits import is_iterable, is_one_shot
@@ -121,13 +122,24 @@ class Supplier:
         self._sent += 1
         return self._steps[self._sent - 1].supply
 
-    def taken(self) -> Exception | None:
+    def taken(self, order: Order | None) -> Exception | None:
         """The oldest outstanding step has been delivered. Returns what drawing it raised."""
+        if order and not self._settings.in_order:
+            self._bring_forward(order)
         if self._taken:
             self._steps.popleft()
             self._sent -= 1
         self._taken = 1
         return self._steps[0].error
+
+    def _bring_forward(self, order: Order) -> None:
+        """As the scheduler has: the keys change places, and the cursors keep theirs."""
+        supplies = [step.supply for step in itertools.islice(self._steps, self._taken, self._sent)]
+        keys = sorted(
+            (each.keys for each in supplies), key=lambda each: not each or each.start != order.start
+        )
+        for supply, own in zip(supplies, keys, strict=True):
+            supply.keys = own
 
     def _recover(self) -> None:
         """Ctrl-C struck in the last draw, which may have dropped keys, or ended a generator."""
@@ -189,7 +201,10 @@ class Supplier:
                     "would be lost. Seed them as before, or use shuffle=True and shard, which resume "
                     "anywhere; to give up the rest of this epoch, call set_epoch(loader.epoch + 1)"
                 )
-            deque(itertools.islice(self._iterator, cursor.position - len(first)), maxlen=0)
+            if self._settled and cursor.position > len(first):
+                self._iterator = iter(self._keys[cursor.position :])
+            else:
+                skip(self._iterator, cursor.position - len(first), self._settings.name)
         except Exception as error:
             self._error = error
         if self.one_shot:

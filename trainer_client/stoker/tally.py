@@ -60,6 +60,12 @@ class Tally:
         self._bottleneck.told, self._advised = earlier._bottleneck.told, earlier._advised
         self._warned = earlier._warned
 
+    def counts(self) -> tuple[int, ...]:
+        return self.batches, self.samples, self.bytes, self.skipped, self.replaced, self.repeated
+
+    def put_back(self, counts: tuple[int, ...]) -> None:
+        self.batches, self.samples, self.bytes, self.skipped, self.replaced, self.repeated = counts
+
     def total(self, gauge: Gauge) -> int:
         return self._earlier[gauge] + self.leases.gauges[gauge]
 

@@ -1,6 +1,5 @@
 """Makes the samples of a Cached: the first half from the cache or by its key alone, and `then` afresh."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -72,7 +71,7 @@ class Halves:
             raise Unfit("cannot be cached, as pickling it") from error
         memory = blank(packed.size)
         packed.write(memory.data)
-        # If the callback has only now imported torch, that was not seeded, and the task will be run again.
-        if self._keep and (self._seeder.has_torch or "torch" not in sys.modules):
+        # A library that the callback has only now imported was not seeded, and the task will be run again.
+        if self._keep and not self._seeder.outdated:
             self._cache.put(name, memory)
         return memory

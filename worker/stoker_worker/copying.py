@@ -1,18 +1,24 @@
 """Takes a sample out of the callback's hands: checks the limits, and copies what the callback may reuse."""
 
 import copy
+import functools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from stoker_protocol import collations, traits
 from stoker_protocol.adapting import Verbatim
 from stoker_protocol.arrays import IMMUTABLE, SCALAR_DTYPES, as_array, is_numpy_scalar, is_tensor
 from stoker_protocol.limits import MAX_DEPTH, MAX_LEAVES
 from stoker_protocol.machine import largest_batch
 from stoker_protocol.packing import Packed, unpack
+from stoker_protocol.plain import plain
 from stoker_protocol.tree import Node, build, node_of, split
+from stoker_worker import task_warnings
+from stoker_worker.constants import Constants
 from stoker_worker.note import ROW
 
 try:
@@ -22,6 +28,13 @@ except ImportError:  # installed without a compiler
 
 # Once a task has copied this much, its samples so far are taken to show the size of the whole batch.
 _EVIDENCE_BYTES = 1 << 30
+# Anything smaller is quicker to copy than to keep track of.
+_LARGE_ITEMS = 256
+_LARGE_NUMBERS = 1 << 18
+_LOSES_GRADIENT = (
+    "a sample's tensor requires a gradient, and batches carry none, so nothing flows back to it. Compute it "
+    "in the training step"
+)
 
 
 class Unfit(Exception):
@@ -37,10 +50,10 @@ def check_batch_size(size: int) -> None:
         )
 
 
-def copy_of_object(value: Any) -> Any:
+def copy_of_object(value: Any, *, lazy: bool = False) -> Any:
     """A copy by the way that it will travel, so that one that cannot is found while its index is known."""
     try:
-        return unpack(Packed(value).to_bytes())
+        return unpack(Packed(value, lazy=lazy).to_bytes())
     except Exception as error:
         raise Unfit(f"holds a {type(value).__name__} that cannot travel, as pickling it") from error
 
@@ -56,11 +69,29 @@ def copy_without_column(value: Any) -> Any:
         return NotImplemented
 
 
-class Copier:
-    """For one task's samples, in a batch of `rows` that goes to `collate`: a name, a function or None."""
+def _may_be_large(value: Any) -> bool:
+    cls: type = type(value)
+    if node := node_of(cls):
+        return node is not Node.DATACLASS and len(value) > _LARGE_ITEMS
+    if type(value) is np.ndarray or is_tensor(value):
+        return bool(math.prod(value.shape) > _LARGE_NUMBERS)
+    return type(value) not in IMMUTABLE and not isinstance(value, np.generic)
 
-    def __init__(self, collate: object, rows: int) -> None:
-        self._for_function = callable(collate)
+
+def _is_plain_object(cls: type) -> bool:
+    own_state = hasattr(cls, "__setstate__") or cls.__getstate__ is not object.__getstate__  # type: ignore[comparison-overlap]
+    return traits.pickles_plainly(cls) and not own_state
+
+
+class Copier:
+    """For one task's samples, in a batch of `rows` that goes to `how`: a collate, or None."""
+
+    def __init__(self, how: object, rows: int, constants: Constants | None = None) -> None:
+        collate = collations.name_of(how)
+        self.made_plain = False  # a sample had types that only a Stack or a Pad takes
+        self._for_function = collate is None and how is not None
+        self._lenient = collations.is_lenient(how)
+        self._constants = constants if self._for_function else None
         self._alike = collate in ("stack", "pad")  # no sample of the batch takes less room than this one
         self._max_leaves = MAX_LEAVES if collate in ("stack", "pad", "list") else sys.maxsize
         self._rows = rows
@@ -73,15 +104,20 @@ class Copier:
     def take(self, sample: Any, *, copy: bool = True) -> Any:
         """Tensors become arrays, unless a function collates. Skip the copy only if no callback runs first."""
         self._count += 1
-        if copy and compiled and (plain := compiled.copy_plain(sample)):
-            sample, self._size = plain
+        if self._lenient and (made := plain(sample)) is not sample:
+            sample, self.made_plain = made, True
+        if copy and compiled and (copied := compiled.copy_plain(sample)):
+            sample, self._size = copied
             self._total += self._size
             if self._size * self._rows > _EVIDENCE_BYTES // 4 or self._total > _EVIDENCE_BYTES:
                 self._count_bytes(0)
             return sample
         self._size = self._leaves = 0
         self._copy = copy or self._for_function
-        return self._take(sample, 0)
+        taken = self._take(sample, 0)
+        if self._constants:
+            self._constants.end_sample()
+        return taken
 
     def take_plain(
         self, get: Callable[[Any], Any], keys: Iterator[Any], start: int, note: memoryview, taken: list[Any]
@@ -102,10 +138,45 @@ class Copier:
     def _take(self, value: Any, depth: int) -> Any:
         cls: type = type(value)
         node = node_of(cls)
-        if node is None:
-            return value if cls in IMMUTABLE else self._take_leaf(value)
+        if cls in IMMUTABLE:
+            return value
+        if self._constants and _may_be_large(value):
+            return self._take_large(self._constants, value, depth)
+        return self._take_leaf(value) if node is None else self._take_container(value, node, depth)
+
+    def _take_large(self, constants: Constants, value: Any, depth: int) -> Any:
+        """It may be a constant, or an object of its own whose attribute is one."""
+        copied = functools.partial(self._copied, depth=depth)
+        held = getattr(value, "__dict__", {}) if _is_plain_object(type(value)) else {}
+        if constants.repeats(value) or not (
+            shared := [name for name in held if constants.repeats(held[name])]
+        ):
+            made = constants.take(value, copied)
+            if constants.was_slow(value):
+                constants.suspect(part for part in held.values() if _may_be_large(part))
+            return made
+        rest = copy.copy(value)
+        for name in shared:
+            del vars(rest)[name]
+        made = copied(rest)
+        vars(made).update({name: constants.take(held[name], copied) for name in shared})
+        return made
+
+    def _copied(self, value: Any, depth: int) -> Any:
+        """Constants are not looked for inside it."""
+        node = node_of(type(value))  # type: ignore[arg-type]
+        constants, self._constants = self._constants, None
+        try:
+            return self._take_leaf(value) if node is None else self._take_container(value, node, depth)
+        finally:
+            self._constants = constants
+
+    def _take_container(self, value: Any, node: Node, depth: int) -> Any:
+        cls: type = type(value)
         if depth == MAX_DEPTH:
             raise Unfit(f"has a nesting depth over the limit of {MAX_DEPTH} levels, or contains itself")
+        if self._for_function and cls is dict and IMMUTABLE.issuperset(map(type, value.values())):
+            return value.copy()
         keys, values = split(value, node)
         self._leaves += len(values) - 1
         if self._leaves >= self._max_leaves:
@@ -125,6 +196,8 @@ class Copier:
         if array is not None and not array.dtype.hasobject:
             self._count_bytes(array.nbytes)
             if self._for_function and is_tensor(value):
+                if value.requires_grad:
+                    task_warnings.warn(_LOSES_GRADIENT)
                 return value.detach().clone(memory_format=sys.modules["torch"].contiguous_format)
             return array.copy() if self._copy else np.asarray(array, order="C")
         if type(value) is Verbatim and not self._copy:
@@ -132,7 +205,7 @@ class Copier:
         if is_numpy_scalar(type(value)) and not value.dtype.hasobject:
             return value.copy() if isinstance(value, np.void) else value  # a record is a view of its array
         try:
-            return copy_of_object(value)
+            return copy_of_object(value, lazy=self._for_function)
         except Unfit:
             if self._for_function:
                 return value  # the function may yet turn it into something that can travel

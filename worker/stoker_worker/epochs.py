@@ -1,13 +1,13 @@
 """Tells the user's code which lap it is in."""
 
-import inspect
+from collections.abc import Iterable
 from typing import Any, TypeGuard
 
 import numpy as np
 
+from stoker_protocol import epoch_owners, shared_objects
+from stoker_protocol.adapting import Adapter
 from stoker_protocol.arrays import Array
-from stoker_protocol.code import all_names
-from stoker_protocol.traits import wrapped_by
 from stoker_worker.copying import Unfit
 from stoker_worker.setup import Prepared
 
@@ -42,6 +42,27 @@ class Epochs:
         return bool(self._owners)
 
 
+def unshare(prepared: Prepared) -> None:
+    """Gives an executor its own copy of an epoch that is kept in shared memory, or `set_epoch` would change
+    it under the others, which may be in another lap. It is done in place, since transforms may hold it
+    too."""
+    for holder in _shared_holders(prepared):
+        if shared_objects.is_synchronized(holder):
+            holder._obj = type(holder._obj).from_buffer_copy(holder._obj)
+        else:
+            holder.data = holder.clone()
+
+
+def reads_shared_state(prepared: Prepared, held: Iterable[tuple[str, Any]]) -> bool:
+    """Apart from what `unshare` takes care of. An adapter's loader makes no epoch ahead anyway."""
+    if isinstance(prepared.roots()["source"], Adapter):
+        return False
+    holders = _shared_holders(prepared)
+    return any(
+        shared_objects.holds_state(value) and not any(value is each for each in holders) for _, value in held
+    )
+
+
 def left_untold(prepared: Prepared) -> bool:
     """Whether the source has a `set_epoch` that is not called, since its samples are cached."""
     return bool(_untold(prepared))
@@ -49,30 +70,25 @@ def left_untold(prepared: Prepared) -> bool:
 
 def _untold(prepared: Prepared) -> list[Any]:
     """Also where `then` or the collate is their method: a miss would see the epoch, and a hit would not."""
-    return _owners(prepared.roots()["source"]) if prepared.job.caching else []
+    return epoch_owners.of(prepared.roots()["source"]) if prepared.job.caching else []
 
 
 def _told(prepared: Prepared) -> list[Any]:
-    owners = {id(owner): owner for root in prepared.roots().values() for owner in _owners(root)}
     untold = set(map(id, _untold(prepared)))
-    return [owner for key, owner in owners.items() if key not in untold]
+    return [owner for owner in epoch_owners.among(prepared.roots().values()) if id(owner) not in untold]
 
 
-def _owners(thing: Any) -> list[Any]:
-    thing = thing.__self__ if inspect.ismethod(thing) else thing
-    if callable(getattr(thing, "set_epoch", None)):
-        return [thing]
-    return [owner for inner in wrapped_by(thing) for owner in _owners(inner)]
+def _shared_holders(prepared: Prepared) -> list[Any]:
+    return [
+        holder
+        for owner in _told(prepared)
+        for holder in epoch_owners.holders_in(owner)
+        if shared_objects.is_synchronized(holder) or shared_objects.is_shared_tensor(holder)
+    ]
 
 
 def _orders(owner: Any) -> list[tuple[str, list[Any] | Array]]:
-    """The sequences that its `set_epoch`, or a method which that calls, names."""
-    names = {"set_epoch"}
-    for _ in range(2):
-        methods = [getattr(type(owner), name, None) for name in names]
-        names = names.union(*(all_names(method) for method in methods if inspect.isfunction(method)))
-    attributes = getattr(owner, "__dict__", {})
-    return [(name, attributes[name]) for name in names if _is_order(attributes.get(name))]
+    return [(name, held) for name, held in epoch_owners.attributes_of(owner).items() if _is_order(held)]
 
 
 def _is_order(value: Any) -> TypeGuard[list[Any] | Array]:

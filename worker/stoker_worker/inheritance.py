@@ -12,10 +12,14 @@ import sys
 import warnings
 from collections.abc import Collection, Iterator
 
+from stoker_protocol import signals, syscalls
+from stoker_worker import multiprocessing_hooks
+
 # Not those that only said how to find or make the file, such as O_NOFOLLOW and O_TMPFILE.
 _REOPEN_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT | os.O_NOATIME
 # The trainer's streams. Dropping them would flush, for a second time, what their buffers hold.
 _inherited_streams: list[object] = []
+_handled_by_trainer: set[int] = set()
 
 
 def descriptors() -> Iterator[tuple[int, int]]:
@@ -57,16 +61,31 @@ def leave_trainer(offsets: dict[int, int]) -> None:
     gc.enable()
     reopen(offsets)
     signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals():
+    for number in signal.valid_signals() - signals.FROM_OUTSIDE:
         if callable(signal.getsignal(number)) or number == signal.SIGCHLD:
             signal.signal(number, signal.SIG_DFL)
+    leave_signals_to_trainer(signals.handled())
     faulthandler.disable()
     _release_listeners()
     own_output()
+    multiprocessing_hooks.after_fork()
+
+
+def leave_signals_to_trainer(handled: Collection[int]) -> None:
+    """`handled` are those that the trainer handles or ignores."""
+    _handled_by_trainer.update(handled)
+    signals.pass_over({*handled, *signals.JOB_WIDE})
+
+
+def die_of_sigterm() -> None:
+    """For an executor, which can be replaced, and whose own children must be able to be terminated."""
+    if signal.SIGTERM not in _handled_by_trainer:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def own_output() -> None:
-    """Line by line, since workers end by SIGKILL; and through new locks, since a thread may hold the old."""
+    """Line by line, since workers may end by SIGKILL; and through new locks, since a thread may hold the
+    old."""
     warnings.filterwarnings("ignore", r".*\bfork\(\)", DeprecationWarning)
     for name, fd in (("stdout", 1), ("stderr", 2)):
         _inherited_streams.append(getattr(sys, name))
@@ -77,15 +96,8 @@ def own_output() -> None:
 
 def _release_listeners() -> None:
     """A copy of a listening socket would keep its port bound after the trainer has closed it."""
-    timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(None)  # or wrapping a descriptor would make it non-blocking, in the trainer too
     for fd, mode in list(descriptors()):
-        if stat.S_ISSOCK(mode):
-            with contextlib.suppress(OSError):
-                with socket.socket(fileno=os.dup(fd)) as probe:
-                    listening = probe.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-                if listening:
-                    # Keep the number taken: its old owner may yet close it.
-                    with open(os.devnull, "rb") as nothing:
-                        os.dup2(nothing.fileno(), fd, inheritable=False)
-    socket.setdefaulttimeout(timeout)
+        if stat.S_ISSOCK(mode) and syscalls.socket_option(fd, socket.SO_ACCEPTCONN):
+            # Keep the number taken: its old owner may yet close it.
+            with open(os.devnull, "rb") as nothing:
+                os.dup2(nothing.fileno(), fd, inheritable=False)

@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 from stoker_protocol.channel import Channel, Hangup
 from stoker_protocol.messages import Lifeline
 from stoker_protocol.syscalls import libc
+from stoker_worker import multiprocessing_hooks
+from stoker_worker.stopping import Stopped
 
 _PR_SET_PDEATHSIG = 1
 exit_now = os._exit  # note.py replaces the original
@@ -46,6 +48,7 @@ def fork(body: Callable[[], object]) -> int:
     def child() -> None:
         libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
         if os.getppid() == parent:
+            multiprocessing_hooks.after_fork()
             body()
 
     run_and_exit(child)
@@ -55,8 +58,10 @@ def run_and_exit(body: Callable[[], object]) -> NoReturn:
     """A fork must never return into its parent's code, nor run its parent's exit handlers."""
     status = 1
     try:
-        with contextlib.suppress(Hangup):
+        with contextlib.suppress(Hangup, Stopped):
             body()
+        with contextlib.suppress(Stopped):
+            multiprocessing_hooks.before_exit()
         status = 0
     except BaseException:
         traceback.print_exc()

@@ -41,10 +41,13 @@ def limit_loaded() -> None:
 
 
 def before_fork(env: Mapping[str, str]) -> None:
-    """GNU OpenMP waits for ever, in a fork, for the threads of its parent's pool. End that pool first.
-
-    A fork that runs with one thread never asks for them.
+    """OpenCV and GNU OpenMP wait for ever, in a fork, for the threads of their parent's pool. End those
+    pools first; they start again when they are needed. OpenMP with one thread never asks for its pool.
     """
+    opencv = sys.modules.get("cv2")
+    if opencv and hasattr(opencv, "getNumThreads") and (count := opencv.getNumThreads()) > 1:
+        opencv.setNumThreads(1)
+        opencv.setNumThreads(count)
     if _count(env, _OPENMP) > 1:
         import threadpoolctl
 

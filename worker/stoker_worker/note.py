@@ -2,16 +2,14 @@
 
 import faulthandler
 import os
-import signal
 from typing import NoReturn
 
-from stoker_protocol import shared_memory
+from stoker_protocol import shared_memory, signals
 from stoker_protocol.messages import IDLE
 
 # Words of a note. TICK changes when a call ends that does not change ROW.
 ROW, TASK, TICK, PID = range(4)
 NO_TASK = -1
-DUMP_SIGNAL = signal.SIGRTMIN + 7
 
 _SIZE = 64 << 10
 _STACK = 64  # the offset of the stack dump
@@ -50,11 +48,11 @@ class Note:
 
 
 def dump_stack_on_death(fd: int) -> None:
-    """Takes over `fd`. Covers fatal signals, DUMP_SIGNAL and `os._exit`."""
+    """Takes over `fd`. Covers fatal signals, signals.DUMP and `os._exit`."""
     os.lseek(fd, _STACK, os.SEEK_SET)
     faulthandler.enable(fd)
-    faulthandler.unregister(DUMP_SIGNAL)
-    faulthandler.register(DUMP_SIGNAL, fd, chain=True)
+    faulthandler.unregister(signals.DUMP)
+    faulthandler.register(signals.DUMP, fd, chain=True)
     owner, exit_now = os.getpid(), os._exit
 
     def exit_with_stack(status: int) -> NoReturn:

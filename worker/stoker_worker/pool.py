@@ -14,8 +14,8 @@ from typing import Protocol
 import xxhash
 from msgspec import msgpack
 
-from stoker_protocol import channel
-from stoker_protocol.exits import cause_of_death, cut_lifeline
+from stoker_protocol import channel, signals
+from stoker_protocol.exits import END_SECONDS, cause_of_death, cut_lifeline
 from stoker_protocol.loop import Link, Loop
 from stoker_protocol.messages import (
     Broken,
@@ -40,7 +40,7 @@ from stoker_protocol.messages import (
 from stoker_worker import cache_header, note
 from stoker_worker.process_memory import Watched
 
-# How long a process gets to end in good order before it is killed.
+# How long an executor gets to act on a signal before it is killed.
 GRACE_SECONDS = 0.3
 # "routine" is for one that has used up an iterator, or was left with the task of a closed loader.
 RESTART_REASONS = ("crash", "timeout", "memory", "routine")
@@ -89,6 +89,7 @@ class Pool:
         self._template_memory = Watched()
         self._lifeline: list[int] = []
         self._process: subprocess.Popen[bytes] | None = None
+        self._handled: list[int] = []  # signals
         self._forkable = False
         self._size = 0
         self._cache_room = cache_room
@@ -112,12 +113,22 @@ class Pool:
             except OSError as error:
                 self.fail(Fault(f"cannot have {self._size} executors ({error}): use fewer workers"))
 
-    def kill(self, executor: Executor, reason: str | None = None) -> None:
-        """With a reason, which completes "its executor ...", it first gets a moment to dump its stack."""
+    def kill(self, executor: Executor, reason: str) -> None:
+        """`reason` completes "its executor ...". It first gets a moment to dump its stack."""
         executor.killed_for = reason
-        self._send(Kill(executor.id, dump=reason is not None))
-        if reason is not None:
-            self._loop.later(GRACE_SECONDS, lambda: self._send(Kill(executor.id)))
+        self._send(Kill(executor.id, signals.DUMP))
+        self._loop.later(GRACE_SECONDS, lambda: self._send(Kill(executor.id)))
+
+    def retire(self, executor: Executor) -> None:
+        """For one that is idle. It exits by itself, once it has sent what its queues hold."""
+        executor.link.say_no_more()
+        self._loop.later(END_SECONDS, lambda: self._send(Kill(executor.id)))
+
+    def unwind(self, executor: Executor) -> None:
+        """For one whose task nobody waits for."""
+        executor.killed_for = "was stopped"
+        self._send(Kill(executor.id, signals.UNWIND))
+        self._loop.later(GRACE_SECONDS, lambda: self._send(Kill(executor.id)))
 
     def close(self, on_ended: Callable[[], None]) -> None:
         """The template ends its executors and exits. If it does not, it loses its lifeline."""
@@ -181,7 +192,7 @@ class Pool:
             case Lifeline():
                 self._lifeline = fds
             case Shipment():
-                self._shipped(message, fds[0])
+                self._shipped(message, *fds)
             case SettingUp():
                 self._template_pid, self.set_up_began = message.pid, time.monotonic()
             case Forkable():
@@ -210,7 +221,7 @@ class Pool:
             case Notice():
                 self._notice(message)
 
-    def _shipped(self, shipment: Shipment, fd: int) -> None:
+    def _shipped(self, shipment: Shipment, *fds: int) -> None:
         assert self._link and shipment.launch
         self._link.close()
         cut_lifeline(self._lifeline)
@@ -218,28 +229,31 @@ class Pool:
             self._end()
         elif self._listener.shipped(self, _digest_of(shipment.digest, shipment.launch)):
             self.launch(shipment.launch)
-            self.load(fd)
-        os.close(fd)
+            self.load(*fds)
+        for fd in fds:
+            os.close(fd)
 
-    def load(self, fd: int, code_folder: bytes = b"") -> None:
-        """Gives a launched template its job. `fd` stays the caller's."""
-        self._send(Load(code_folder), [os.dup(fd)])
+    def load(self, *fds: int, code_folder: bytes = b"") -> None:
+        """Gives a launched template its job. `fds` stay the caller's."""
+        self._send(Load(code_folder, self._handled), [os.dup(fd) for fd in fds])
 
     def launch(self, launch: Launch, output: int | None = None) -> None:
         """Starts a template in a fresh interpreter. `output` stays the caller's."""
         ours, theirs = channel.pair()
         self._link = self._listen(ours)
+        self._handled = launch.handled
         script = Path(__file__).with_name("spawned.py")
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", script, str(theirs), *launch.path],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs],
-                cwd=launch.cwd,
-                env=launch.env,
-            )
+            with signals.blocked(signals.FROM_OUTSIDE):  # until it has its job, and knows which to pass over
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", script, str(theirs), *launch.path],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[theirs],
+                    cwd=launch.cwd,
+                    env=launch.env,
+                )
             # If memory runs out, the kernel should take a job, and not the server or the trainer.
             with contextlib.suppress(OSError):
                 Path(f"/proc/{self._process.pid}/oom_score_adj").write_text("1000")
@@ -309,7 +323,7 @@ class Pool:
             self._listener.executor_down(self, executor, "was stopped")
         if self._link and not self._link.closed:
             self._link.say_no_more()
-            self._loop.later(GRACE_SECONDS, self._end)
+            self._loop.later(END_SECONDS, self._end)
 
     def _end(self) -> None:
         if self._link:

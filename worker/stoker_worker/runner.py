@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from stoker_protocol import compiled_loops, shared_memory
+from stoker_protocol import collations, compiled_loops, shared_memory
 from stoker_protocol.adapting import LikeStack
 from stoker_protocol.arrays import as_array
 from stoker_protocol.keys import keys_for, keys_of
@@ -29,21 +28,23 @@ from stoker_protocol.messages import (
 )
 from stoker_protocol.orders import Read, Tails
 from stoker_protocol.packing import Packed, unpack
+from stoker_protocol.plain import plain
 from stoker_protocol.randomness import sampling
 from stoker_protocol.seeds import derive
 from stoker_protocol.shared_memory import RingView
 from stoker_protocol.sources import BatchInfo
-from stoker_worker import batching
+from stoker_worker import batching, stopping, task_warnings
 from stoker_worker.cache import Cache
 from stoker_worker.caching import Halves
-from stoker_worker.copying import check_batch_size
+from stoker_worker.constants import Unsplittable, warn_of_change
+from stoker_worker.copying import Unfit, check_batch_size
 from stoker_worker.epochs import Epochs
 from stoker_worker.note import ROW, TASK, TICK
 from stoker_worker.rows import RowWriter
 from stoker_worker.sampling import Failure, Sampling, failure, opening_seed, seeds_of
 from stoker_worker.seeding import Seeder
 from stoker_worker.setup import Prepared
-from stoker_worker.streams import OpenStreams, UsedUp, replay_differs
+from stoker_worker.streams import OpenStreams, Stream, UsedUp, replay_differs
 
 _PYTHON_LOOPS = compiled_loops.why_missing() is not None
 
@@ -61,6 +62,9 @@ class Runner:
         self.seeder = Seeder(prepared.roots())
         self.error: BaseException | None = None  # the original of the last task's fault
         self._cache: Cache | None = None
+        self._collate_name = collations.name_of(prepared.job.collate)  # None for a function
+        self._makes_plain = False  # samples have had types that only a Stack or a Pad takes
+        self._feeds: set[int] = set()
         # Of the running task:
         self._task: Task
         self._ring: RingView
@@ -83,28 +87,46 @@ class Runner:
         self._task, self._ring, self._done, self._spilled = task, ring, Done(task.id), []
         self.error = None
         self._note[TASK] = task.id
+        if task.feed not in self._feeds:
+            self._feeds.add(task.feed)
+            batching.advise_again()
+        self._prepared.constants.begin_task(whole=task.stop - task.first == task.order.rows)
         try:
             with sampling(self._sample_seed):
                 self._run()
-        except UsedUp:
+        except (UsedUp, stopping.Stopped):
             raise
+        except Unsplittable:
+            self._done = Done(task.id, Form.UNSPLITTABLE)
         except BaseException as error:
             row = task.row_at(task.first)
             failed = error if isinstance(error, Failure) else failure(error, row, self._key_at(row))
             self._done.fault, self._done.form, self.error = failed.fault, Form.NOTHING, failed.error
         self._note[ROW] = IDLE
-        if not self.seeder.has_torch and "torch" in sys.modules:
-            # The callback imported torch, whose generator was therefore not seeded. Do it again.
-            self.seeder = Seeder(self._prepared.roots())
-            if not self._streams.used:
-                for fd in self._spilled:
-                    os.close(fd)
-                return self.run(task, ring)
-        self._done.seconds = time.perf_counter() - started
+        if self._must_be_redone():
+            for fd in self._spilled:
+                os.close(fd)
+            return self.run(task, ring)
+        self._done.seconds, self._done.warnings = time.perf_counter() - started, task_warnings.take()
         return self._done, self._spilled
 
+    def renew_seeder(self) -> None:
+        self.seeder = Seeder(self._prepared.roots())
+
     def forget(self, feed: int) -> None:
+        self._feeds.discard(feed)
         self._streams.forget(feed)
+
+    def _must_be_redone(self) -> bool:
+        """If the callback has imported a library whose generator was therefore not seeded, or has changed
+        what was taken for a constant. An iterator cannot go back."""
+        if unseeded := self.seeder.outdated:
+            self.seeder.seed(0)  # which sets twins alike, and all others apart
+            self.renew_seeder()
+        spoiled = self._prepared.constants.spoiled_task()
+        if spoiled and self._streams.used:
+            warn_of_change()
+        return (unseeded or spoiled) and not self._streams.used and not stopping.asked
 
     def _run(self) -> None:
         task, info = self._task, self._prepared.info
@@ -127,7 +149,7 @@ class Runner:
         self._reopening_seed = derive("set_epoch", self._task.recipe.seed, lap)
         self.seeder.seed(self._reopening_seed)
         if self._epochs.tell(lap):
-            self.seeder = Seeder(self._prepared.roots())  # it may have made new generators
+            self.renew_seeder()  # it may have made new generators
         self._lap = lap, self._task.recipe.seed
 
     def _sampling(self) -> Sampling:
@@ -145,7 +167,7 @@ class Runner:
             rows = task.stop - task.first
             size = task.layout.size(rows) if task.compact or rows == task.order.rows else 0
             made.writer = RowWriter(task, task.layout, self._ring.view_to_fill(task.slot, size))
-        self._made, self._done.python_loops = made, _PYTHON_LOOPS
+        self._made, self._done.python_loops, made.makes_plain = made, _PYTHON_LOOPS, self._makes_plain
         try:
             made.one_by_one(get)
         finally:
@@ -168,8 +190,10 @@ class Runner:
         if not made.samples:
             return
         how = self._prepared.job.collate
-        if how == "stack" and task.recipe.batch_size is not None:
-            done.layout = layout_of(made.samples[-1])
+        if self._collate_name == "stack" and task.recipe.batch_size is not None:
+            last = plain(made.samples[-1]) if collations.is_lenient(how) else made.samples[-1]
+            self._makes_plain |= made.copier.made_plain or last is not made.samples[-1]
+            done.layout = layout_of(last)
         elif isinstance(how, LikeStack) and how.stacks(made.samples[-1]):
             done.layout = layout_of(batching.as_it_is(made.samples[-1]))
         whole = task.stop - task.first == task.order.rows
@@ -177,9 +201,9 @@ class Runner:
             self._collate(made.keys, made.samples)
             return
         try:
-            packed = Packed((made.keys, made.samples))
+            packed = Packed((made.keys, made.samples), lazy=not self._collate_name)
         except Exception:
-            if not callable(how):
+            if self._collate_name:
                 raise
             if not whole:
                 done.form = Form.UNSPLITTABLE
@@ -201,8 +225,12 @@ class Runner:
 
     def _read(self, read: Read) -> None:
         self._note[ROW] = REOPENING
-        stream = self._streams.take(self._task.feed, read)
-        made = self._sampled(stream.next)
+        try:
+            stream = self._stream_at(read)
+            made = self._sampled(stream.next)
+        finally:
+            self.seeder.set_twins_apart(False)
+        self._done.first_item = stream.first_item
         if read.tail and self._done.ended:
             raise replay_differs(read)
         self._leave(made)
@@ -210,11 +238,26 @@ class Runner:
             self._done.mark = stream.passed(read.rows)
             self._streams.put_back(self._task.feed, read, stream)
 
+    def _stream_at(self, read: Read) -> Stream:
+        """A state of release 0.1 has the digest of items that twin generators made out of step."""
+        feed = self._task.feed
+        apart = self._streams.has_twins_apart(feed, read)
+        self.seeder.set_twins_apart(apart)
+        try:
+            stream = self._streams.take(feed, read)
+        except Unfit:
+            if apart or not self.seeder.has_twins or not read.mark.reads:
+                raise
+            self.seeder.set_twins_apart(apart := True)
+            stream = self._streams.take(feed, read)
+        stream.twins_apart = apart
+        return stream
+
     def _get_items(self) -> None:
         made = self._sampling()
         result = made.all_at_once()
         how = self._prepared.job.collate
-        if result is made.samples or callable(how):
+        if result is made.samples or not self._collate_name:
             self._collate(made.keys, result)
         else:
             self._finish(batching.of_items(how, made.keys, result), len(result))
@@ -229,7 +272,7 @@ class Runner:
         count = _length(result)
         if task.recipe.batch_size is None:
             self._finish(batching.as_it_is(result), count, even_if_none=True)
-        elif callable(how):
+        elif not self._collate_name:
             self._finish(self._call_collate(how, made.keys, result), count, even_if_none=True)
         else:
             self._finish(batching.of_callback(how, made.keys[0], result), count, even_if_none=True)
@@ -263,7 +306,7 @@ class Runner:
             return
         if self._task.recipe.batch_size is None:
             self._finish(samples[0], 1, even_if_none=True)
-        elif callable(how):
+        elif not self._collate_name:
             self._finish(self._call_collate(how, keys, samples), len(keys), even_if_none=True)
         else:
             batch = batching.built_in(how, keys, samples)
@@ -300,7 +343,7 @@ class Runner:
     def _unpack(self, blob: Blob | None) -> Any:
         if not isinstance(blob, Slot):
             return None if blob is None else unpack(blob)
-        if callable(self._prepared.job.collate):
+        if not self._collate_name:
             # Copy on write: the user's collate may change its samples, and a retry needs them whole.
             return unpack(shared_memory.map_file(self._ring.fd, blob.size, blob.offset, private=True))
         return unpack(self._ring.view(blob))
@@ -324,6 +367,7 @@ class Runner:
         return self._seed("sample", task.order.start + max(task.row_at(row), 0))
 
     def _before_replayed_item(self, position: int | None, starts_read: bool) -> None:
+        stopping.check()
         self._note[TICK] += 1
         if position is None:
             self._reopening_seed = self._seed("open", 0)

@@ -5,13 +5,16 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from stoker_protocol import collations
 from stoker_protocol.faults import fault_of
 from stoker_protocol.keys import keys_for, replacements
 from stoker_protocol.messages import IDLE, WHOLE_BATCH, Done, Fault, Kind, Task
 from stoker_protocol.orders import Read, segment_bounds
 from stoker_protocol.packing import pack
+from stoker_protocol.plain import plain
 from stoker_protocol.seeds import derive, deriver
 from stoker_protocol.sources import Callback, Map, SampleInfo
+from stoker_worker import stopping
 from stoker_worker.caching import Halves
 from stoker_worker.copying import Copier, Unfit
 from stoker_worker.note import ROW, TICK
@@ -71,9 +74,10 @@ class Sampling:
         self._seeds = seeds_of(task, prepared.info.kind)
         self._keys = keys_for(task, prepared.info, task)
         collate = None if task.recipe.batch_size is None else prepared.job.collate
-        if prepared.info.whole and prepared.info.kind is Kind.CALLBACK and not callable(collate):
+        if prepared.info.whole and prepared.info.kind is Kind.CALLBACK and collations.name_of(collate):
             collate = None  # its "sample" is a whole batch
-        self._copier = Copier(collate, task.order.rows)
+        self.copier = Copier(collate, task.order.rows, prepared.constants)
+        self.makes_plain = False  # before the writer sees a sample
         self.writer: RowWriter | None = None
         self.halves: Halves | None = None  # for a Cached, which seeds each sample by itself
         self.keys: list[Any] = []
@@ -133,23 +137,24 @@ class Sampling:
         keys: Sequence[Any] = source.keys  # type: ignore[assignment]
         return lambda position: source.fn(keys[position])
 
-    def _seeded_segments(self) -> Iterator[Sequence[Any]]:
+    def _seeded_segments(self) -> Iterator[Iterator[Any]]:
         """The keys of each."""
         task, seed, seeds, keys = self._task, self._seeder.seed, self._seeds, self._keys
         start, first = task.order.start, task.first
         try:
             if self.halves:
-                yield keys
+                yield stopping.interruptible(keys)
             elif isinstance(task.order, Read):  # a stream is seeded once a read, which its replay repeats
                 seed(seeds("segment", start), None if start else opening_seed(task))
-                yield keys
+                yield stopping.interruptible(keys)
             else:
                 bounds = segment_bounds(task.order.rows)
                 own = bounds[bounds.index(first) : bounds.index(task.stop) + 1]
                 for low, high in itertools.pairwise(own):
                     self._note[ROW] = low
                     seed(seeds("segment", start + low))
-                    yield keys[low - first : high - first]
+                    yield stopping.interruptible(keys[low - first : high - first])
+            stopping.check()
         except Exception as error:  # no sample's own, and so not to be forgiven
             raise failure(error, task.row_at(first), keys[0]) from None
 
@@ -157,7 +162,7 @@ class Sampling:
         """Returns the first row that is still to be made."""
         note = self._note
         try:
-            miss = writer.fill(get, keys, row, note)
+            miss = writer.fill((lambda key: plain(get(key))) if self.makes_plain else get, keys, row, note)
         except BaseException as error:
             row = note[ROW] = writer.row(note)
             self.leave_rows(row)
@@ -175,7 +180,7 @@ class Sampling:
         note, at, before = self._note, row - self._task.first, len(self.samples)
         try:
             try:
-                miss = self._copier.take_plain(get, keys, row, note, self.samples)
+                miss = self.copier.take_plain(get, keys, row, note, self.samples)
             finally:
                 self.keys.extend(self._keys[at : at + len(self.samples) - before])
         except BaseException as error:
@@ -190,14 +195,14 @@ class Sampling:
     def _keep(self, sample: Any, row: int, key: Any) -> None:
         last = row == self._task.stop - 1
         try:
-            self.samples.append(self._copier.take(sample, copy=not last))
+            self.samples.append(self.copier.take(sample, copy=not last))
         except Exception as error:
             raise failure(error, self._task.row_at(row), key, "could not be copied:") from None
         self.keys.append(key)
 
     def _raised(self, error: BaseException, row: int, get: Callable[[Any], Any]) -> None:
         task, info = self._task, self._prepared.info
-        if isinstance(error, Failure):
+        if isinstance(error, Failure | stopping.Stopped):
             raise error
         if isinstance(error, StopIteration) and info.kind in (Kind.CALLBACK, Kind.STREAMS):
             self._done.ended = True

@@ -199,7 +199,7 @@ class Server:
             fattest.retiring, fattest.restart_reason = True, "memory"
             self._queue.close_executor(fattest.id)
             if self._queue.running(fattest.id) is None:
-                pool.kill(fattest)
+                pool.retire(fattest)
 
     def task_done(self, pool: Pool, executor: Executor, done: Done, fds: list[int]) -> None:
         task = self._queue.finish(executor.id, done.seconds) if executor.id in self._executors else None
@@ -209,7 +209,7 @@ class Server:
             for fd in fds:
                 os.close(fd)
         if executor.retiring and self._queue.running(executor.id) is None:
-            pool.kill(executor)
+            pool.retire(executor)
         self._loop.soon(self._dispatch)
 
     def shared_bytes(self, pool: Pool) -> int:
@@ -277,5 +277,8 @@ class Server:
             if self._watch.overdue(executor, task, limit, now) and executor.killed_for is None:
                 self._queue.close_executor(executor.id)
                 executor.retiring, executor.restart_reason = False, "timeout" if entry else "routine"
-                pool.kill(executor, f"timed out (sample_timeout is {limit:g} s) and was killed")
+                if entry:
+                    pool.kill(executor, f"timed out (sample_timeout is {limit:g} s) and was killed")
+                else:
+                    pool.unwind(executor)
         self._dispatch()

@@ -7,7 +7,7 @@ import importlib
 import inspect
 import types
 from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from msgspec import structs
@@ -17,6 +17,7 @@ from stoker_protocol.messages import Kind, SourceInfo
 from stoker_protocol.randomness import sampling
 from stoker_protocol.seeds import derive
 from stoker_protocol.sources import Cached, Callback, Factory, Job, Map, Streams
+from stoker_worker.constants import Constants
 from stoker_worker.seeding import fix_globals
 
 
@@ -27,6 +28,10 @@ class Prepared:
     info: SourceInfo
     make_runner: Callable[[memoryview], Any] | None = None  # from an executor's note, in place of Runner
     unpickled: bool = False  # or else it is in a fork of the trainer
+    # What the template has found in it, unless each executor sets it up:
+    broken: list[tuple[str, Any]] = field(default_factory=list)  # see survivors.py
+    live: bool | None = None  # see Ready
+    constants: Constants = field(default_factory=Constants)  # each executor fills its own
 
     def roots(self) -> dict[str, Any]:
         """Where to look for what the job holds."""

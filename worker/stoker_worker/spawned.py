@@ -8,10 +8,11 @@ def main(channel_fd: int) -> None:
     gc.disable()  # until the imports are done: they leave no garbage
     import importlib
     import os
+    import signal
     from pathlib import Path
     from typing import Any
 
-    from stoker_protocol import shipment
+    from stoker_protocol import shared_objects, shipment
     from stoker_protocol.channel import Channel
     from stoker_protocol.messages import Load, ToTemplate
     from stoker_worker import inheritance, lifetime, setup, template
@@ -33,7 +34,11 @@ def main(channel_fd: int) -> None:
         server: Channel[Any] = Channel(channel_fd, ToTemplate | Load)
         lifetime.tie_to_server(server)
         inheritance.own_output()
-        (load,), (fd,) = server.receive()
+        (load,), (fd, *bundles) = server.receive()
+        inheritance.leave_signals_to_trainer(load.handled)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        for bundle in bundles:
+            shared_objects.unbundle(bundle)
         template.run(server, lambda: prepare(os.fsdecode(load.code_folder), fd))
 
     os.set_inheritable(channel_fd, False)

@@ -1,13 +1,14 @@
 """The streams that are open in an executor, and how one is brought back to a mark."""
 
 import struct
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from stoker_protocol import tagged_json
+from stoker_protocol import holdings, tagged_json
 from stoker_protocol.adapting import Verbatim
 from stoker_protocol.arrays import IMMUTABLE, as_array, is_numpy_scalar
 from stoker_protocol.limits import MAX_DEPTH
@@ -15,12 +16,23 @@ from stoker_protocol.orders import Mark, Read
 from stoker_protocol.sources import Streams
 from stoker_protocol.traits import is_iterable, is_one_shot
 from stoker_protocol.tree import node_of, split
+from stoker_worker import task_warnings
 from stoker_worker.copying import Unfit
 
 _JSON_SAFE = (1 << 53) - 1
 _DIFFERS = (
     "cannot be reached: stream {} did not yield the same items when it was replayed. Make it depend only on "
     'its index, its epoch and the generators that Stoker seeds, or use resume="state"'
+)
+_RESTORED_DIFFERS = (
+    "a stream that was restored from its state_dict does not go on with the item that it had yielded "
+    "next, so "
+    "samples may be lost or repeated. Put all that it holds into that state, buffers too, or use "
+    'resume="replay"'
+)
+_LOSES_BUFFER = (
+    'a shuffled Hugging Face dataset leaves its shuffle buffer out of its state, so resume="state" loses the '
+    'samples in that buffer at each resume, and whenever an executor dies. resume="replay" loses none'
 )
 
 
@@ -38,6 +50,8 @@ class Stream:
         self._hash = xxhash.xxh3_64()
         self._iterator: Iterator[Any]
         self._stateful = made
+        self.twins_apart = False  # see Seeder
+        self.first_item = 0  # the digest of this read's, by state
 
     def start(self, mark: Mark) -> None:
         """Restores a stream that resumes by state. Any other starts at its beginning."""
@@ -48,26 +62,46 @@ class Stream:
                 raise Unfit(
                     'is in a stream without state_dict and load_state_dict, which resume="state" needs'
                 )
+        if self._by_state and "datasets" in sys.modules and _has_shuffle_buffer(made):
+            task_warnings.warn(_LOSES_BUFFER)
         if self._by_state and mark.saved is not None:
             made.load_state_dict(tagged_json.loads(mark.saved))
             self.mark = mark
         self._iterator = iter(made)
 
     def next(self, key: object = None) -> Any:
+        if self._by_state and not self.first_item:
+            return self._first_of_read()
         item = next(self._iterator)
         if not self._by_state:
             _digest(item, self._hash.update, 0)
         return item
+
+    def _first_of_read(self) -> Any:
+        try:
+            item = next(self._iterator)
+        except StopIteration:
+            self._check_restored()
+            raise
+        digest = xxhash.xxh3_64()
+        _digest(item, digest.update, 0)
+        self.first_item = digest.intdigest() & _JSON_SAFE | 1
+        self._check_restored()
+        return item
+
+    def _check_restored(self) -> None:
+        if self.mark.following not in (0, self.first_item):
+            task_warnings.warn(_RESTORED_DIFFERS)
 
     def passed(self, rows: int) -> Mark:
         """Moves the mark past a full read."""
         mark = self.mark
         if self._by_state:
             try:
-                saved = tagged_json.dumps(self._stateful.state_dict())
+                saved = tagged_json.dumps(self._stateful.state_dict(), _warn_of_plain_dict)
             except tagged_json.NotJSON as error:
                 raise Unfit(f"is in a stream whose state_dict {error}") from None
-            self.mark = Mark(mark.position + rows, saved=saved)
+            self.mark, self.first_item = Mark(mark.position + rows, saved=saved), 0
             return self.mark
         *earlier, (size, times) = mark.reads or [(rows, 0)]
         latest = [(rows, times + 1)] if size == rows else [(size, times), (rows, 1)]
@@ -112,6 +146,10 @@ class OpenStreams:
             raise replay_differs(read)
         return stream
 
+    def has_twins_apart(self, feed: int, read: Read) -> bool:
+        stream = self._open.get((feed, read.stream))
+        return bool(stream and stream.lap == read.lap and stream.twins_apart)
+
     def put_back(self, feed: int, read: Read, stream: Stream) -> None:
         self._open[feed, read.stream] = stream
 
@@ -133,6 +171,19 @@ class OpenStreams:
 
 def replay_differs(read: Read) -> Unfit:
     return Unfit(_DIFFERS.format(read.stream))
+
+
+def _has_shuffle_buffer(made: Any) -> bool:
+    held = holdings.walk({"stream": made})
+    return any(type(value).__name__ == "BufferShuffledExamplesIterable" for _, value in held)
+
+
+def _warn_of_plain_dict(cls: type) -> None:
+    task_warnings.warn(
+        f"a stream's state_dict holds a {cls.__name__}, which load_state_dict will get as a plain "
+        "dict: convert "
+        "it back there"
+    )
 
 
 def _has_state(thing: Any) -> bool:

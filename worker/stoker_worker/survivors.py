@@ -3,31 +3,45 @@
 import concurrent.futures
 import contextlib
 import io
+import logging
 import os
 import socket
 import stat
 import threading
 from typing import Any
 
+from stoker_protocol import origins, thread_census
 from stoker_protocol.arguments import show
+from stoker_protocol.messages import Notice
+from stoker_worker import connections, multiprocessing_hooks
 from stoker_worker.inheritance import descriptors
 
 Held = list[tuple[str, Any]]  # what `holdings.walk` found
 
-_BROKEN_BY_FORK = (threading.Thread, concurrent.futures.Executor, socket.socket)
+
+class Census:
+    """What this process has before set-up."""
+
+    def __init__(self) -> None:
+        self._sockets = _sockets()
+        self._threads = thread_census.ids()
+
+    def left_by_set_up(self) -> str | None:
+        """Words for what set-up has left running in this process, if anything."""
+        for thread in threading.enumerate():
+            # tqdm's monitor only redraws bars.
+            if thread is not threading.current_thread() and type(thread).__name__ != "TMonitor":
+                return f"the thread {show(thread.name)} running"
+        if lost := thread_census.lost_in_a_fork(thread_census.ids() - self._threads):
+            return f"threads of {thread_census.described(lost)} running"
+        if _sockets() - self._sockets:
+            connections.drop_idle_http()
+        return "a socket open" if _sockets() - self._sockets else None
 
 
-def sockets() -> set[int]:
-    return {os.fstat(fd).st_ino for fd, mode in descriptors() if stat.S_ISSOCK(mode)}
-
-
-def left_by_set_up(sockets_before: set[int]) -> str | None:
-    """Words for what set-up has left running in this process, if anything."""
-    for thread in threading.enumerate():
-        # tqdm's monitor only redraws bars.
-        if thread is not threading.current_thread() and type(thread).__name__ != "TMonitor":
-            return f"the thread {show(thread.name)} running"
-    return "a socket open" if sockets() - sockets_before else None
+def _sockets() -> set[int]:
+    managers = multiprocessing_hooks.connections_to_managers()
+    return {os.fstat(fd).st_ino for fd, mode in descriptors() if stat.S_ISSOCK(mode) and fd not in managers}
 
 
 def files_among(held: Held) -> set[int]:
@@ -40,12 +54,37 @@ def files_among(held: Held) -> set[int]:
     return found - {0, 1, 2}
 
 
-def broken_among(held: Held) -> str | None:
-    """Words for a thread or socket that a source brought from the trainer, if any."""
-    for path, value in held:
-        cls = type(value)
-        if issubclass(cls, _BROKEN_BY_FORK):
-            closed = issubclass(cls, socket.socket) and value.fileno() < 0
-            if not closed and not getattr(value, "_shutdown", False):
-                return f"a {cls.__name__} ({show(path)})"
-    return None
+def broken_among(held: Held) -> Held:
+    """The threads and connections that a source brought from the trainer."""
+    streams = connections.streams()
+    return [(path, value) for path, value in held if _is_broken(value, streams)]
+
+
+def warning_of(broken: Held) -> Notice:
+    path, value = broken[0]
+    what = f"a {type(value).__name__} ({show(path)})"
+    return Notice(
+        logging.WARNING, f"the source holds {what}, which does not work after a fork: make it in worker_init"
+    )
+
+
+def _is_broken(value: Any, streams: set[int]) -> bool:
+    cls = type(value)
+    if issubclass(cls, socket.socket):
+        return bool(value.fileno() >= 0)
+    if issubclass(cls, threading.Thread | concurrent.futures.Executor):
+        return not getattr(value, "_shutdown", False)
+    # A database's client may keep its socket in C.
+    if streams and hasattr(cls, "fileno") and not _is_left_unasked(cls):
+        with contextlib.suppress(Exception):
+            return value.fileno() in streams
+    return False
+
+
+def _is_left_unasked(cls: type) -> bool:
+    """The user's code is not run, asking a file may make it, and a Pipe is there to be shared."""
+    return (
+        origins.is_users(cls.__module__)
+        or issubclass(cls, io.IOBase)
+        or cls.__module__ == "multiprocessing.connection"
+    )

@@ -11,24 +11,29 @@ import logging
 import os
 import select
 import signal
+import time
 from collections.abc import Callable, Iterator
 
 from stoker_protocol import adapting, classes, holdings
 from stoker_protocol.channel import Channel
-from stoker_protocol.exits import cause_of_death
+from stoker_protocol.exits import FINISH_SECONDS, UNWIND_SECONDS, cause_of_death
 from stoker_protocol.faults import fault_of
 from stoker_protocol.messages import Broken, Exited, Fault, Fork, Forkable, Notice, SettingUp, ToTemplate
+from stoker_protocol.signals import FINISH, UNWIND
 from stoker_protocol.sources import Job
 from stoker_worker import (
     commentary,
+    connections,
     environment,
     epochs,
     executor,
     inheritance,
     lifetime,
+    multiprocessing_hooks,
     native_threads,
     note,
     setup,
+    stopping,
     survivors,
 )
 from stoker_worker.setup import Prepared
@@ -40,11 +45,15 @@ _SERVING, _UNFORKABLE, _REPORTED = range(1, 4)
 def run_forked(server: Channel[ToTemplate], job: Job, census: dict[int, int]) -> None:
     """In a snapshot of the trainer, with the census of its classes."""
     environment.enter(job.env)
+    connections.leave_inherited()
+    inherited = connections.streams()
     classes.inherit(census)
     prepare = functools.partial(setup.prepare, job, unpickled=False)
     if setup.has_set_up(job.source):
         run(server, prepare)
     elif prepared := _prepared(server, prepare):
+        if connections.streams() - inherited:  # opened by `len`
+            connections.leave_inherited()
         _serve(server, prepared)
 
 
@@ -55,12 +64,12 @@ def run(server: Channel[ToTemplate], prepare: Callable[[], Prepared]) -> None:
     def child() -> None:
         note.dump_stack_on_death(fd)
         server.send(SettingUp(os.getpid()))
-        sockets = survivors.sockets()
+        before = survivors.Census()
         with commentary.running(server.send):
             prepared = _prepared(server, prepare)
         if prepared is None:
             phase.words[note.ROW] = _REPORTED
-        elif left := survivors.left_by_set_up(sockets):
+        elif left := before.left_by_set_up():
             text = f"set-up leaves {left}, which a fork would break, so it runs again in each executor"
             server.send(Notice(logging.WARNING, f"{text}. To set up once, move that to worker_init"))
             phase.words[note.ROW] = _UNFORKABLE
@@ -85,9 +94,10 @@ def _prepared(server: Channel[ToTemplate], prepare: Callable[[], Prepared]) -> P
 
 def _serve(server: Channel[ToTemplate], prepared: Prepared) -> None:
     held = list(holdings.walk(prepared.roots()))
-    if prepared.job.worker_init is None and (broken := survivors.broken_among(held)):
-        text = f"the source holds {broken}, which does not work after a fork: make it in worker_init"
-        server.send(Notice(logging.WARNING, text))
+    prepared.broken = survivors.broken_among(held)
+    if prepared.broken and prepared.job.worker_init is None:
+        server.send(survivors.warning_of(prepared.broken))
+    prepared.live = epochs.reads_shared_state(prepared, held)
     if epochs.left_untold(prepared):
         text = "the source's set_epoch is not called, since its samples are cached: give it to `then`"
         server.send(Notice(logging.WARNING, text))
@@ -144,6 +154,7 @@ class _Forker:
 
     def serve(self) -> None:
         gc.freeze()  # so that collections in executors do not dirty the pages that they share
+        stopping.listen()
         with _child_signals() as signals:
             poller = select.poll()
             poller.register(signals[0], select.POLLIN)
@@ -158,10 +169,23 @@ class _Forker:
                         else:
                             self._obey(signals)
             finally:
-                for pid in self._pids.values():
-                    os.kill(pid, signal.SIGKILL)
-                for pid in self._pids.values():
-                    os.waitpid(pid, 0)
+                self._stop_executors(signals[0])
+
+    def _stop_executors(self, child_ended: int) -> None:
+        living, poller = set(self._pids.values()), select.poll()
+        poller.register(child_ended, select.POLLIN)
+        for number, seconds in (FINISH, FINISH_SECONDS), (UNWIND, UNWIND_SECONDS):
+            for pid in living:
+                os.kill(pid, number)
+            deadline = time.monotonic() + seconds
+            while living := {pid for pid in living if not os.waitpid(pid, os.WNOHANG)[0]}:
+                if not poller.poll(1000 * max(0.0, deadline - time.monotonic())):
+                    break
+                os.read(child_ended, 4096)
+        for pid in living:
+            os.kill(pid, signal.SIGKILL)
+        for pid in living:
+            os.waitpid(pid, 0)
 
     def _obey(self, signals: tuple[int, int]) -> None:
         messages, fds = self._server.receive()
@@ -178,12 +202,14 @@ class _Forker:
                 for fd in fds:
                     os.close(fd)
             elif pid := self._pids.get(message.executor):
-                os.kill(pid, note.DUMP_SIGNAL if message.dump else signal.SIGKILL)
+                os.kill(pid, message.signal)
 
     def _executor(self, signals: tuple[int, int], channel_fd: int, note_fd: int, cache_fd: int) -> None:
         _no_child_signals(signals)
         self._server.close()
         inheritance.reopen(self._offsets)
+        inheritance.die_of_sigterm()
+        multiprocessing_hooks.become_child(adapting.executor_number)
         executor.run(channel_fd, note_fd, cache_fd, self._prepare)
 
     def _reap(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from stoker.dali.outputs import Outputs, Unfit
 from stoker.loader import Loader
 from stoker.logs import log
+from stoker_protocol import collations
 from stoker_protocol.arguments import show
 from stoker_protocol.errors import StokerError
 from stoker_protocol.messages import Kind
@@ -104,4 +105,6 @@ class Feeder:
         reader = self._loader._reader
         options, info = reader.options, reader.feed.info
         whole = info is not None and info.kind is Kind.CALLBACK and info.whole
-        return None if whole or options.batch_size is None or callable(options.collate) else options.collate
+        if isinstance(pad := options.collate, collations.Pad) and (pad.side == "left" or pad.mask):
+            raise Unfit("DALI gets each sample without its padding, so leave out Pad's side and mask")
+        return None if whole or options.batch_size is None else collations.name_of(options.collate)

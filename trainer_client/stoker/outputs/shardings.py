@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from stoker_protocol import collations
 from stoker_protocol.arrays import Array
 
 if TYPE_CHECKING:
@@ -40,9 +41,9 @@ def agreed_rows(group: tuple[int, int], options: "Options", samples: int | None)
     world, size = group[1], options.batch_size
     if world == 1 or size is None or options.batch_sampler is not None:
         return None
-    if options.collate in ("pad", "list", "concat"):
+    if (collate := collations.name_of(options.collate)) in ("pad", "list", "concat"):
         raise ValueError(
-            f'collate="{options.collate}" gives each process other shapes, which a global array cannot hold: '
+            f'collate="{collate}" gives each process other shapes, which a global array cannot hold: '
             "pad to a fixed size in the source"
         )
     if options.drop_last or samples is None or options.shard != group:

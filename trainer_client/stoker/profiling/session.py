@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from stoker import snapshot
+from stoker import start_method
 from stoker.cluster import Cluster, WorkerInfo, workers_in
 from stoker.loader import Loader
 from stoker.profiling import driving, logbooks
@@ -74,7 +74,7 @@ class Session:
                 self._connect(request.cluster)
             self.stage = "setup"
             self._sample(source)
-            if not request.cluster and snapshot.fork_is_safe():
+            if not request.cluster and start_method.fork_is_safe():
                 self._import_afresh()
         finally:
             self._look().settle(self._stopped)
@@ -101,7 +101,7 @@ class Session:
             return Cached(self._surveyed(source.source), source.then, memory=source.memory)
         if isinstance(source, str) or survey.is_builder(source):
             return source
-        plan, forks = self._plan(self._books), snapshot.fork_is_safe()
+        plan, forks = self._plan(self._books), start_method.fork_is_safe()
         shipped_keys = isinstance(source, Map) and (self.request.cluster or not forks)
         if shipped_keys and not forks and traits.is_one_shot(source.keys):
             raise SourceError("the Map's keys are an iterator, which a profile would use up: pass a list")

@@ -1,15 +1,19 @@
 """The receiver's side of one feed: joins a scheduler to its ring, its trainer and its worker."""
 
 import itertools
+import logging
 import os
 import time
 from collections.abc import Callable
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from stoker.receiver import rules
 from stoker.receiver.homes import Homes
 from stoker.receiver.messages import (
     TRANSPORTS,
+    Full,
     Gauge,
     Seek,
     Settings,
@@ -33,6 +37,7 @@ from stoker_protocol.messages import (
     Kind,
     Layout,
     Lost,
+    Notice,
     Ready,
     Report,
     Returned,
@@ -43,6 +48,7 @@ from stoker_protocol.messages import (
 from stoker_protocol.ring_file import RingFile
 
 _feeds = itertools.count()
+_MOST_WARNINGS = 100
 _CHEAP_LEAF_SECONDS = 10e-6  # ten times what the Python loops spend on one
 
 
@@ -72,6 +78,8 @@ class Intake:
         self._supplied = Supplied()
         self._transferring = self._overflowed = False
         self._waited = 0.0  # by the trainer, when that was noted
+        self._warned: set[str] = set()
+        self._told_full = 0, 0  # the run, and its deliveries by then
         self._early: list[ToReceiver] = []  # from before the end of set-up
 
     def from_trainer(self, message: ToReceiver) -> None:
@@ -94,12 +102,14 @@ class Intake:
         if isinstance(report, Ready):
             if notice := drift(self._settings.variables, report.variables):
                 self._send(notice)
-            self._ready(report.info)
+            self._ready(report.info, live=report.live)
         elif not isinstance(report, Done | Lost | Returned):
             self._send(report)
         elif scheduler is None:
             raise AssertionError("a result came before any task")
         elif isinstance(report, Done):
+            for text in report.warnings:
+                self.warn_once(text)
             if fds and scheduler.postpone(report):
                 os.close(fds[0])
                 return
@@ -154,14 +164,23 @@ class Intake:
             self.file.punched.clear()
         for delivery in deliveries:
             self._send(delivery)
+        if scheduler.stalled and self._told_full != (scheduler.run, scheduler.delivered):
+            self._told_full = scheduler.run, scheduler.delivered
+            if not deliveries:
+                self._send(Full(scheduler.run))
 
     def _count_slowed(self, done: Done, layout: Layout | None) -> None:
         leaves = 1 + (len(layout.widths) if layout else 1)  # the sample itself costs as much as one
         if done.seconds < done.count * leaves * _CHEAP_LEAF_SECONDS:
             self._gauges[Gauge.SLOWED_SAMPLES] += done.count
 
-    def _ready(self, info: SourceInfo) -> None:
-        settings = self._settings
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(text)
+            self._send(Notice(logging.WARNING, text))
+
+    def _ready(self, info: SourceInfo, *, live: bool) -> None:
+        settings = replace(self._settings, live=live)
         if objection := rules.late_objection(settings, info):
             self._send(Broken(Fault(f"does not fit this loader: {objection}")))
             return
@@ -174,6 +193,6 @@ class Intake:
         else:
             self.scheduler = Scheduler(self.feed, settings, plan, self._ring, splittable=not info.whole)
         self._gauges[Gauge.READY_AT] = time.monotonic_ns()
-        self._send(Ready(info))
+        self._send(Ready(info, live=live))
         while self._early:
             self.from_trainer(self._early.pop(0))

@@ -36,6 +36,8 @@ class Settings(Record):
     share: bool = False
     cached: bool = False  # as far as the trainer can see
     variables: dict[str, str] = {}  # noqa: RUF012 (of its modules, if `share` has them imported afresh)
+    in_order: bool = True
+    live: bool = False  # see Ready; the receiver sets it
 
     @property
     def first_window(self) -> int:
@@ -230,9 +232,16 @@ class Delivery(Record):
     held: Any = None  # in the trainer: whatever has taken its slots over ahead of its turn
     reuse: Reuse | None = None
     rows: tuple[int, ...] = ()  # of the values in the blobs, unless they are in order
+    first_item: int = 0  # as in Done
 
     def slots(self) -> list[Slot]:
         return [slot for slot in (self.slot, *self.blobs) if isinstance(slot, Slot)]
+
+
+class Full(Record):
+    """Receiver to trainer: the run's last delivery has turned out to be `full`."""
+
+    run: int
 
 
 class Waiting(Record):
@@ -248,4 +257,4 @@ class Waiting(Record):
 
 Control = OpenJob | CloseJob | OpenFeed | OpenCluster | Errand
 ToReceiver = Seek | Supply | Took | Why
-ToTrainer = Delivery | Ready | Broken | Notice | Waiting
+ToTrainer = Delivery | Ready | Broken | Notice | Full | Waiting

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal
 from typing import TYPE_CHECKING
 
 from stoker.receiver.intake import Intake
@@ -151,7 +150,7 @@ def _end_when_orphaned(loop: Loop, trainer: int) -> None:
 
 
 def main(channel_fd: int, trainer: int, memory_budget: int) -> None:
-    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the trainer to deal with
+    """It was started with signals blocked, and leaves them so: they are for the trainer to deal with."""
     machine.allow_all_descriptors()
     receiver = _Receiver(memory_budget)
     loop, server = receiver.loop, receiver.server

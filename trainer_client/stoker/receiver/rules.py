@@ -23,14 +23,20 @@ def objection(settings: Settings, info: SourceInfo) -> str | None:
             return (
                 "on_error does not apply to a stream, which cannot go on after an exception: use stoker.Map"
             )
+        if (settings.even or settings.has_steps) and (text := too_few_streams(settings.world, info)):
+            return text
         if settings.world > 1 and settings.even and not settings.has_steps:
             return "streams differ in length, so with several ranks they need steps, or even=False"
-        if settings.has_steps and info.streams < settings.world:
-            return (
-                f"shard leaves a rank without a stream, as there are {info.streams} for {settings.world} "
-                "ranks. Use stoker.Streams with a larger count, or shard=(0, 1) if the source shards itself"
-            )
     return None
+
+
+def too_few_streams(world: int, info: SourceInfo) -> str | None:
+    if info.kind is not Kind.STREAMS or info.streams >= world:
+        return None
+    return (
+        f"shard leaves a rank without a stream, as there are {info.streams} for {world} ranks. Use "
+        "stoker.Streams with a larger count, or shard=(0, 1) and steps if the source shards itself"
+    )
 
 
 def missing_length(settings: Settings, info: SourceInfo) -> str | None:

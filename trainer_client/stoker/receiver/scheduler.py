@@ -42,7 +42,7 @@ class Scheduler:
         self._splittable = splittable
         self._largest_batch = settings.largest_batch
         self._may_be_brisk = settings.sample_timeout is None
-        self._number = 0
+        self._number = self._first_lap = 0
         self._task_ids = itertools.count()
         self._next: Entry | None = None  # planned, and waiting for room
         self._batches: deque[Batch] = deque()
@@ -57,7 +57,7 @@ class Scheduler:
         self._deliveries: list[Delivery] = []
 
     def seek(self, run: int, cursor: Cursor) -> None:
-        self.run, self.delivered = run, 0
+        self.run, self.delivered, self._first_lap = run, 0, cursor.lap
         self.took(len(self._untaken), [])  # the trainer releases them as it comes across them
         self._restart(cursor)
 
@@ -152,6 +152,11 @@ class Scheduler:
         """Whether the trainer has taken all that is finished."""
         return bool(self._batches) and not self._untaken
 
+    @property
+    def stalled(self) -> bool:
+        """Whether nothing more is made until the trainer takes a batch."""
+        return self._full and not self._running
+
     def _next_number(self) -> int:
         self._number += 1
         return self._number - 1
@@ -165,7 +170,7 @@ class Scheduler:
         tasks, deliveries = self._tasks, self._deliveries
         self._tasks, self._deliveries = [], []
         if deliveries:
-            deliveries[-1].full = self._full and not self._running
+            deliveries[-1].full = self.stalled
         return tasks, deliveries
 
     def held_up_by(self) -> int | None:
@@ -216,7 +221,7 @@ class Scheduler:
         if self._full or not self._has_credit():
             return False
         entry = self._next = self._next or self._plan.next()
-        if entry is None:
+        if entry is None or (self._settings.live and not self._is_due(entry)):
             return False
         batch = Batch(self._next_number(), *entry)
         if entry.order is None:
@@ -227,6 +232,11 @@ class Scheduler:
         self._next = None
         self._batches.append(batch)
         return True
+
+    def _is_due(self, entry: Entry) -> bool:
+        """For a live source: a run ends with its lap, and waits for the tasks that the last run has left."""
+        lap = entry.order.lap if entry.order else entry.after.lap - 1
+        return lap == self._first_lap and not any(batch.gone for batch, _ in self._running.values())
 
     def _give_tasks(self, batch: Batch, order: Order, *, must: bool) -> bool:
         """False, with nothing done, if the batch does not fit in memory."""
@@ -325,7 +335,7 @@ class Scheduler:
         self._send(batch, replace(task, parts=parts, seconds=None, brisk=False))
 
     def _deliver_decided(self) -> None:
-        while self._batches and self._batches[0].outcome is not None:
+        while self._batches and (self._batches[0].outcome is not None or self._bring_forward()):
             batch = self._batches.popleft()
             if batch.ended and batch.order:
                 # A Callback ran out: what was planned after this batch is past its end.
@@ -333,10 +343,24 @@ class Scheduler:
                 self._restart(batch.after)
             self._deliver(batch)
 
+    def _bring_forward(self) -> bool:
+        """Where order does not matter, puts a decided batch first. Cursors keep their order, and so count."""
+        if self._settings.in_order or (batch := self._first_decided()) is None:
+            return False
+        cursors = [each.after for each in self._batches]
+        self._batches.remove(batch)
+        self._batches.appendleft(batch)
+        for each, after in zip(self._batches, cursors, strict=True):
+            each.after = after
+        return True
+
+    def _first_decided(self) -> Batch | None:
+        return next((batch for batch in self._batches if batch.order and batch.outcome is not None), None)
+
     def _deliver(self, batch: Batch) -> None:
         delivery = Delivery(self.run, batch.after, forgiven=batch.forgiven, reuse=batch.reuse)
         for done in batch.outcome or ():
-            delivery.form, delivery.fault = done.form, done.fault
+            delivery.form, delivery.fault, delivery.first_item = done.form, done.fault, done.first_item
             delivery.count += done.count
             delivery.size += done.size
             if done.blob is not None and done.fault is None:

@@ -7,6 +7,7 @@ that changes the order happens when a read is the oldest.
 
 import bisect
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -38,6 +39,11 @@ class _Rotation:
         over.update(tail.stream for tail in cursor.tails)
         self.live = [stream for stream in self._streams if stream not in over]
         self._cursor, self._turn, self._tails = cursor, cursor.turn, deque(cursor.tails)
+
+    def turn_to_least(self, waiting: Callable[[int], int]) -> None:
+        """Passes over streams that have more reads waiting than others, or a slow one would fill the
+        window."""
+        self._turn = min(self.live, key=lambda stream: (waiting(stream), stream < self._turn))
 
     def next(self) -> Entry | None:
         lap = self._cursor.lap
@@ -98,6 +104,8 @@ class StreamScheduler(Scheduler):
         order = self._next.order if self._next else None
         if isinstance(order, Read) and not order.tail and order.stream not in self._rotation.live:
             self._next = None
+        if not self._settings.in_order and self._rotation.live and not self._next:
+            self._rotation.turn_to_least(lambda stream: len(self._reads[stream]))
         return super()._admit()
 
     def _layout_for(self, order: Order) -> Layout | None:
@@ -142,15 +150,16 @@ class StreamScheduler(Scheduler):
                 self._drop(reads.pop())
 
     def _deliver_decided(self) -> None:
-        while self._batches and (outcome := self._batches[0].outcome) is not None:
+        while self._batches and (self._batches[0].outcome is not None or self._bring_forward()):
             batch = self._batches.popleft()
+            outcome = batch.outcome or []
             if outcome and outcome[0].fault:
                 self._fail(batch)
             elif not isinstance(batch.order, Read):
                 self._deliver(batch)
                 if batch.after.lap != self._lap:
                     self._restart(batch.after)
-                    self._halted = self._settings.one_lap
+                    self._halted = self._settings.one_lap or self._settings.live
             elif outcome[0].mark is None:
                 self._hold_tail(batch, batch.order, outcome[0])
             else:

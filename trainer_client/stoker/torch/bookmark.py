@@ -45,5 +45,5 @@ class Bookmark:
 
     def give_back(self, dropped: Place, displaced: Place) -> None:
         """After a peek, as by `next(iter(loader))` in a callback, the state is the running loop's again."""
-        if self.place is dropped and dropped.batches == 1 and not displaced.over:
+        if self.place is dropped and dropped.count == 1 and not displaced.over:
             self.place = displaced

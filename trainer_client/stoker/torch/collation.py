@@ -9,6 +9,7 @@ import torch
 from torch.utils.data._utils import collate as stock
 
 from stoker.outputs.leaves import is_numeric, map_leaves, with_parts
+from stoker_protocol import collations
 from stoker_protocol.adapting import LikeStack, Verbatim
 from stoker_protocol.arrays import as_array, as_tensor, is_tensor
 from stoker_protocol.tree import Node, node_of, split
@@ -16,19 +17,42 @@ from stoker_protocol.tree import Node, node_of, split
 _STOCK_TYPES = {torch.Tensor, np.ndarray, (np.bool_, np.number, np.object_), float, int, str, bytes}
 
 
+class NoSample:
+    """The one key, and the one sample, of a batch that a batch sampler has left empty."""
+
+
+class InTensors:
+    """A Stack or a Pad as a DataLoader's collate_fn."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+
+    def __call__(self, samples: Any) -> Any:
+        return map_leaves(self.function(samples), _tensor)
+
+
+def function_for(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return InTensors(collate_fn) if collations.is_lenient(collate_fn) else collate_fn
+
+
 class Collate:
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.function = function
 
     def __call__(self, samples: Any) -> Verbatim:
-        return Verbatim(self.function(samples))
+        empty = type(samples) is list and samples and samples[0] is NoSample
+        return Verbatim(self.function([] if empty else samples))
 
 
 class DefaultCollate(LikeStack):
     """What it gives for rows in place still needs `as_default_collate_would`."""
 
     def __call__(self, samples: list[Any]) -> Verbatim:
-        return Verbatim(stock.default_collate([map_leaves(sample, _tensor) for sample in samples]))
+        return Verbatim(
+            stock.default_collate(
+                [map_leaves(sample, _tensor) for sample in samples if sample is not NoSample]
+            )
+        )
 
     def stacks(self, sample: Any) -> bool:
         cls: type = type(sample)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from stoker import start_method
 from stoker.cluster import Cluster
 from stoker.loader import Loader
 from stoker.logs import log
@@ -31,7 +32,15 @@ def rank_and_world() -> tuple[int, int]:
 class Crew:
     """Its workers end when it is collected."""
 
-    def __init__(self, owner: DataLoader, base_seed: int, cluster: Cluster | None, device: Any) -> None:
+    def __init__(
+        self,
+        owner: DataLoader,
+        base_seed: int,
+        cluster: Cluster | None,
+        device: Any,
+        key: str | None,
+        in_order: bool,
+    ) -> None:
         self.base_seed = base_seed
         self.age = 0  # epochs before the one that it has begun last
         self.epoch: weakref.ref[Epoch] | None = None  # the last that it served
@@ -46,7 +55,7 @@ class Crew:
             rank=rank if piped else 0,
             world=world if piped else 1,
         )
-        context, factor = owner.multiprocessing_context, owner.prefetch_factor
+        factor, function = owner.prefetch_factor, collation.function_for(owner.collate_fn)
         options: dict[str, Any] = {
             "seed": rank,
             "shard": (0, 1),
@@ -54,42 +63,65 @@ class Crew:
             "device": device,
             "cluster": cluster,
             "workers": 0 if cluster else owner.num_workers,
-            "start": "auto" if context is None or context.get_start_method() == "fork" else "spawn",
+            "start": _start(owner.multiprocessing_context),
+            "key": key if cluster else None,  # here, each snapshot is a new job, as under torch
             "prefetch": factor * workers.count if factor and factor != _STOCK_PREFETCH_FACTOR else None,
         }
         self.in_place = False
+        any_order = self.any_order = not in_order and bool(owner.num_workers or cluster)
         if isinstance(dataset, IterableDataset):
-            batches = sources.Batches(dataset, workers, owner.collate_fn, owner.batch_size, owner.drop_last)
+            batches = sources.Batches(dataset, workers, function, owner.batch_size, owner.drop_last)
+            batches.any_order = any_order
             source: Any = AdaptedStreams(batches, max(1, workers.count), exclusive=not cluster)
             ranks = {"RANK": str(rank), "WORLD_SIZE": str(world)} if cluster and world > 1 else None
             options |= {"batch_size": None, "env": ranks}
         else:
-            source = self._indexed(owner, dataset, workers, options)
+            source = self._indexed(owner, dataset, workers, function, options)
+            source.any_order = any_order
             if owner.worker_init_fn and not cluster:  # there, the seed comes only with the first task
                 options["worker_init"] = source.set_epoch
         self.loader = Loader(source, **options)
-        if owner.persistent_workers and self.loader.stats()["start"] != "fork":
+        if owner.persistent_workers and cluster:
             _warn_of_shared_tensors(dataset)
 
+    def _shutdown_workers(self) -> None:
+        """As on torch's iterator, where programs call it to end persistent workers."""
+        self.loader.close()
+
     def _indexed(
-        self, owner: DataLoader, dataset: Any, workers: sources.Workers, options: dict[str, Any]
+        self,
+        owner: DataLoader,
+        dataset: Any,
+        workers: sources.Workers,
+        function: Any,
+        options: dict[str, Any],
     ) -> sources.Indexed:
         if owner.batch_sampler is None:
             options |= {"batch_size": None, "sampler": self.keys}
-            return sources.Unbatched(dataset, workers, owner.collate_fn)
+            return sources.Unbatched(dataset, workers, function)
         whole = takes_whole_batches(dataset)
         if whole and type(owner.batch_sampler) is not BatchSampler:  # its batches need not be lists
             options |= {"batch_size": None, "sampler": self.keys}
-            return sources.Unbatched(dataset, workers, owner.collate_fn, "__getitems__")
+            return sources.Unbatched(dataset, workers, function, "__getitems__")
         self.in_place = not whole and collation.is_stock(owner.collate_fn)
-        collate = collation.DefaultCollate() if self.in_place else collation.Collate(owner.collate_fn)
+        collate = collation.DefaultCollate() if self.in_place else collation.Collate(function)
         options |= {"batch_sampler": self.keys, "collate": collate}
+        self.keys.for_empty = [collation.NoSample]
         return (sources.InBatches if whole else sources.Indexed)(dataset, workers)
+
+
+def _start(context: Any) -> str:
+    if context is None:
+        return "auto"
+    if context.get_start_method() != "fork":
+        return "spawn"
+    # "auto" keeps clear of native threads, but would follow the global method that this context overrides.
+    return "fork" if start_method.global_method() and start_method.fork_is_safe() else "auto"
 
 
 def _warn_of_shared_tensors(dataset: Any) -> None:
     for path, held in holdings.walk({"dataset": dataset}):
         if isinstance(held, torch.Tensor) and held.is_cpu and held.is_shared():
-            text = "is in shared memory, but workers that are not forked get a copy, and see no change to it"
+            text = "is in shared memory, but a cluster's workers get a copy, and see no change to it"
             log(logging.WARNING, type(dataset).__name__, f"{path} {text}. Leave persistent_workers off")
             return

@@ -12,12 +12,14 @@ from stoker.loader import Loader
 from stoker.reader import Reader
 from stoker.target import target_of
 from stoker.torch.crew import Crew, rank_and_world
+from stoker_protocol import signals
 
 
 class Crews:
-    def __init__(self, cluster: Cluster | str | None, device: Any) -> None:
+    def __init__(self, cluster: Cluster | str | None, device: Any, key: str | None) -> None:
         self.cluster = cluster
         self.device = device
+        self.key = key
         self._held: Cluster | runtime.Hold | None = None  # so that no later epoch waits for a receiver
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         self._latest: Reader | None = None
@@ -27,8 +29,9 @@ class Crews:
     def address(self) -> Cluster | str | None:
         return os.environ.get("STOKER_ADDRESS") if self.cluster is None else self.cluster
 
-    def new(self, owner: torch.utils.data.DataLoader, base_seed: int) -> Crew:
-        return Crew(owner, base_seed, self._connected(local_workers=bool(owner.num_workers)), self.device)
+    def new(self, owner: torch.utils.data.DataLoader, base_seed: int, *, in_order: bool) -> Crew:
+        cluster = self._connected(local_workers=bool(owner.num_workers))
+        return Crew(owner, base_seed, cluster, self.device, self.key, in_order)
 
     def use(self, crew: Crew) -> None:
         self._loaders.add(crew.loader)
@@ -50,11 +53,12 @@ class Crews:
         return int(shared)
 
     def close(self) -> None:
-        while self._loaders:
-            self._loaders.pop().close()
-        if self._held is not None:
-            self._held.close()
-        self._held = None
+        with signals.deferred():
+            while self._loaders:
+                self._loaders.pop().close()
+            if self._held is not None:
+                self._held.close()
+            self._held = None
 
     def _connected(self, *, local_workers: bool) -> Cluster | None:
         address = self.address

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 from torch.utils import data
@@ -18,12 +18,14 @@ from stoker.torch.crew import Crew, rank_and_world
 from stoker.torch.crews import Crews
 from stoker.torch.epoch import Epoch
 from stoker.torch.state import Origin
+from stoker_protocol import arguments
 from stoker_protocol.sources import Cached
 
 _PICKLED = ("_cluster", "_device", "_place", "_restored", "_skip")
+_Sample = TypeVar("_Sample", covariant=True)
 
 
-class DataLoader(data.DataLoader):  # type: ignore[misc]
+class DataLoader(data.DataLoader[_Sample]):  # type: ignore[misc]
     """torch's DataLoader, with its arguments, its order and its types, on Stoker's workers.
 
     docs/torch.md lists the differences.
@@ -31,10 +33,13 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
     Args:
         cluster: A Cluster or an address; by default `STOKER_ADDRESS`, else workers on this machine.
         device: Where the batches' tensors are to lie. Copies to a GPU run a step ahead.
+        key: Your name for this exact dataset. On a cluster its job is then warm without a look at its
+            content.
     """
 
     cluster: Any = None
     device: Any = None
+    key: Any = None
 
     def __init__(
         self,
@@ -58,14 +63,15 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         in_order: bool = True,
         cluster: Cluster | str | None = None,
         device: Any = None,
+        key: str | None = None,
     ) -> None:
         if isinstance(dataset, Cached):
             raise TypeError(
                 "a stoker.Cached needs stoker.Loader(..., to='torch'), whose workers last from epoch to epoch"
             )
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        ours = {name: given.pop(name) for name in ("cluster", "device")}
-        self._crews = Crews(cluster, device)
+        ours = {name: given.pop(name) for name in ("cluster", "device", "key")}
+        self._crews = Crews(cluster, device, None if key is None else arguments.text("key", key))
         # Lightning rebuilds a loader from these. A subclass may have its own use for the names.
         self.__dict__.update({name: value for name, value in ours.items() if value is not None})
         if cluster is not None and not isinstance(cluster, Cluster):
@@ -74,14 +80,16 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
             device_of(device)
         if isinstance(dataset, data.IterDataPipe) and shuffle is not None:
             datapipes.set_shuffle(dataset, given.pop("shuffle"))
-        if in_order:
-            del given["in_order"]  # which torch has had only since 2.6
+        del given["in_order"]  # which torch has had only since 2.6
         super().__init__(**given)
+        self.in_order = in_order
         self._bookmark = Bookmark()
         self._iterator: Crew | None = None  # Lightning sets this to None to stop persistent workers
 
     def __iter__(self) -> Epoch:
         """With persistent workers there is one iterator, which this starts anew, as under torch."""
+        if self._iterator and self._iterator.loader._reader.feed.closed:
+            self._iterator = None
         if epoch := self._iterator and self._iterator.epoch and self._iterator.epoch():
             epoch.open()
             return epoch
@@ -92,7 +100,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         origin, place, own = self._origin(), self._bookmark.place, samplers.own_generators(self)
         # Without workers, a RandomSampler makes one more draw, but only if the loop asks past the last batch.
         may_draw = not self.num_workers and own and place.sampler_epoch is None
-        if origin.streams is None and place.batches and place.batches == origin.batches and not may_draw:
+        if origin.streams is None and place.count and place.count == origin.batches and not may_draw:
             place = replace(place, over=True)
         if self._bookmark.restored:
             generators.restore(own, self._bookmark.restored)
@@ -123,12 +131,13 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         crews, mark = self._crews, self._bookmark
         kept = (crews.cluster, crews.device, mark.place, mark.restored, mark.skip)
         others = {name: value for name, value in vars(self).items() if name not in ("_crews", "_bookmark")}
-        return others | dict(zip(_PICKLED, kept, strict=True), _iterator=None)
+        return others | dict(zip(_PICKLED, kept, strict=True), _iterator=None, _job_key=crews.key)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         cluster, device, *mark = (attributes[name] for name in _PICKLED)
         others = {name: value for name, value in attributes.items() if name not in _PICKLED}
-        self.__dict__.update(others, _crews=Crews(cluster, device), _bookmark=Bookmark(*mark))
+        crews = Crews(cluster, device, others.pop("_job_key", None))
+        self.__dict__.update(others, _crews=crews, _bookmark=Bookmark(*mark))
 
     def __getattr__(self, name: str) -> Any:
         if name == "_is_accelerate_prepared":

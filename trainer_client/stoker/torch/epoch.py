@@ -9,23 +9,28 @@ import copy
 import time
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
+from torch.autograd import profiler
+from torch.profiler import record_function
 from torch.utils.data import IterableDataset, IterDataPipe
 
-from stoker.torch import collation, generators, samplers
+from stoker.torch import collation, generators, samplers, user_warnings
 from stoker.torch.bookmark import Bookmark
 from stoker.torch.crew import Crew
 from stoker.torch.crews import Crews
 from stoker.torch.errors import as_torch_raises
 from stoker.torch.state import Place
+from stoker.torch.unordered import Unordered
 from stoker_protocol.errors import SampleError, SourceError, StateError
 
 if TYPE_CHECKING:
     from stoker.torch.dataloader import DataLoader
 
 _LAP_STRIDE = 1 << 32  # between the epochs of persistent workers
+_PROFILE_NAME = "enumerate(DataLoader)#stoker.__next__"  # profilers know a loader's time by its beginning
+_NOTHING = contextlib.nullcontext()
 
 
 def _can_pin() -> bool:
@@ -36,13 +41,19 @@ def _can_pin() -> bool:
 class Epoch:
     """It counts for its owner only from the first `next()`, since frameworks make iterators and drop them."""
 
-    def __init__(self, owner: "DataLoader", bookmark: Bookmark, crews: Crews) -> None:
+    def __init__(self, owner: "DataLoader[Any]", bookmark: Bookmark, crews: Crews) -> None:
         self._owner = owner
         self._bookmark = bookmark
         self._crews = crews
         self._streams = isinstance(owner.dataset, IterableDataset)
         self._pins = owner.pin_memory and crews.device is None and _can_pin()
+        user_warnings.at_start(owner, can_pin=self._pins or crews.device is not None)
         self._displaced: weakref.ref[Epoch] | None = None
+        # Of this run through the epoch:
+        self.place: Place
+        self._crew: Crew
+        self._held: tuple[Any] | None
+        self._stated_length: int | None
         self.open()
 
     def __iter__(self) -> Self:
@@ -55,16 +66,38 @@ class Epoch:
         return True
 
     def __next__(self) -> Any:
+        """Ctrl-C may strike after a batch has left the Loader. That one is kept for the next call."""
+        held, place = None, self.place
+        before = place.batches, place.digest, place.ahead, place.by_stream, place.last
         try:
-            if self._begun:
-                self._bookmark.follow(self)
-            batch = self._next() if self._begun else self._first()
+            with record_function(_PROFILE_NAME) if profiler._is_profiler_enabled else _NOTHING:
+                if self._begun:
+                    self._bookmark.follow(self)
+                batch = self._next() if self._begun else self._first()
+                if self._crew.in_place:
+                    batch = collation.as_default_collate_would(batch)
+                batch = torch.utils.data._utils.pin_memory.pin_memory(batch) if self._pins else batch
+            if self._stated_length is not None and self.place.count > self._stated_length:
+                user_warnings.on_length(self._owner, self._stated_length, self.place.count)
+            held, self._held = self._held, None
+            return batch
         except (SampleError, SourceError) as error:
             error.__traceback__ = None  # a loader that keeps the error would keep this frame, and so itself
             raise as_torch_raises(error) from error.__cause__
-        if self._crew.in_place:
-            batch = collation.as_default_collate_would(batch)
-        return torch.utils.data._utils.pin_memory.pin_memory(batch) if self._pins else batch
+        except BaseException as error:
+            self._held = None if isinstance(error, Exception) else self._held or held
+            if self._held and self.place is place:
+                place.batches, place.digest, place.ahead, place.by_stream, place.last = before
+            raise
+
+    def __reduce__(self) -> NoReturn:
+        raise NotImplementedError(
+            "a DataLoader's iterator cannot be pickled: save loader.state_dict() instead"
+        )
+
+    def _shutdown_workers(self) -> None:
+        """As on torch's iterator."""
+        self._crew._shutdown_workers()
 
     def __del__(self) -> None:
         if earlier := self._displaced and self._displaced():
@@ -73,6 +106,8 @@ class Epoch:
     def open(self) -> None:
         owner, mark = self._owner, self._bookmark
         self._begun = False
+        self._held = None
+        self._stated_length = owner._IterableDataset_len_called if self._streams else None
         self._batches: Iterator[Any] | None = None
         self._replay = mark.resumes_midway
         if self._replay:
@@ -85,7 +120,9 @@ class Epoch:
         place, crew = self.place, owner._iterator
         assert place.base_seed is not None
         if crew is None or crew.base_seed != place.base_seed:
-            crew = self._crews.new(owner, place.base_seed)
+            # Streams that were read in order are found again only in order.
+            in_order = getattr(owner, "in_order", True) or bool(self._streams and place.batches)
+            crew = self._crews.new(owner, place.base_seed, in_order=in_order)
         self._crew, crew.age, crew.epoch = crew, place.age, weakref.ref(self)
         owner._iterator = crew if owner.persistent_workers else None
         self._crews.use(crew)
@@ -135,7 +172,7 @@ class Epoch:
             self._restore_sampler_epoch()
             place.sampler_epoch = samplers.epoch_of(owner)
             with generators.recording(samplers.own_generators(owner), place.first_keys, replay=self._replay):
-                digest = crew.keys.open(self._keys, place.batches)
+                digest = crew.keys.open(self._keys, place.batches, crew.loader._reader.options.name)
             if place.digest not in (0, digest):
                 self._dismiss_crew()
                 raise StateError(
@@ -143,6 +180,9 @@ class Epoch:
                     "be lost. Give it a generator of its own, as an attribute"
                 )
             crew.loader._reader.jump(lap, place.batches)
+        out_of_order = crew.any_order or place.ahead or place.by_stream
+        batched = crew.loader._reader.options.batch_sampler is not None
+        self._unordered = Unordered(place, batched=batched) if out_of_order else None
         self._batches = iter(crew.loader)
         self._sampler_epoch = samplers.epoch_of(owner)
 
@@ -153,14 +193,14 @@ class Epoch:
         elif not self._replay and samplers.epoch_of(owner) != self._sampler_epoch:
             self._keys = iter(owner._index_sampler)  # Lightning calls set_epoch after iter()
             self._start()
-        if self._streams and place.batches:
+        if self._streams and place.batches and not self._held:
             self._read_up_to(place.batches, place.digest)
         self._begun = True
         self._displaced = self._bookmark.begin(self)
         try:
             return self._next()
         except StopIteration:
-            if not (self._replay and place.batches):
+            if not (self._replay and place.count):
                 raise
         self.open()  # the state was saved on the last batch, which only trying could tell
         return self._first()
@@ -170,6 +210,7 @@ class Epoch:
         with contextlib.suppress(StopIteration):
             for _ in range(batches):
                 self._next()
+                self._held = None
         if digest and (self.place.batches, self.place.digest) != (batches, digest):
             self._dismiss_crew()
             raise StateError(
@@ -182,20 +223,32 @@ class Epoch:
         self._owner._iterator = None
 
     def _next(self) -> Any:
-        place, reader, timeout = self.place, self._crew.loader._reader, self._owner.timeout
-        if place.over:
+        """The batch stays in `_held` until its caller has it."""
+        place, reader = self.place, self._crew.loader._reader
+        while self._held is None:
+            self._fetch()
+            if self._unordered and not self._unordered.is_new(reader.last_order):
+                self._held = None
+        if self._unordered:
+            self._unordered.note(reader.last_order)
+            self._crew.keys.forget_before(place.batches)
+        else:
+            _, place.batches, _, cursor, _ = reader.progress.place
+            streams = sum(mark.digest for mark in cursor.marks.values()) % 2**53
+            place.digest = streams if self._streams else self._crew.keys.digest_at(place.batches)
+        return self._held[0]
+
+    def _fetch(self) -> None:
+        reader, timeout = self._crew.loader._reader, self._owner.timeout
+        if self.place.over:
             raise StopIteration
         assert self._batches is not None
         if timeout and not reader.wait_for_next(time.monotonic() + timeout):
             raise RuntimeError(f"DataLoader timed out after {timeout} seconds")
         try:
-            batch = next(self._batches)
+            self._held = (self._batches.__next__(),)  # after next(), Python would look for Ctrl-C first
         except StopIteration:
-            place.over = True
+            self.place.over = True
             if not self._owner.persistent_workers:
                 self._crew.loader.close()
             raise
-        _, place.batches, _, cursor, _ = reader.progress.place
-        streams = sum(mark.digest for mark in cursor.marks.values()) % 2**53
-        place.digest = streams if self._streams else self._crew.keys.digest_at(place.batches)
-        return batch

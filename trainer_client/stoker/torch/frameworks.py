@@ -19,7 +19,7 @@ from stoker_protocol.seeds import derive
 _BATCHING = ("batch_size", "sampler", "drop_last")
 
 
-def prepare(framework: Any, loader: DataLoader, **options: Any) -> Any:
+def prepare(framework: Any, loader: DataLoader[Any], **options: Any) -> Any:
     """In place of `accelerator.prepare(loader)` or `fabric.setup_dataloaders(loader)`, which get `options`.
 
     What it returns runs on Stoker's workers, and has `state_dict` and `load_state_dict`.
@@ -35,7 +35,7 @@ def prepare(framework: Any, loader: DataLoader, **options: Any) -> Any:
     loader._is_accelerate_prepared = False  # so that it does not warn
     try:
         prepared = framework.prepare_data_loader(loader, **options)
-        return _exchange(prepared, loader._crews.cluster, loader._crews.device)
+        return _exchange(prepared, loader._crews.cluster, loader._crews.device, loader._crews.key)
     finally:
         del loader._is_accelerate_prepared
 
@@ -44,13 +44,14 @@ class TrainerMixin:
     """For the Hugging Face Trainer: `class MyTrainer(stoker.torch.TrainerMixin, transformers.Trainer)`."""
 
     stoker_cluster: Cluster | str | None = None
+    stoker_key: str | None = None  # a DataLoader's `key`, for the Trainer's own datasets
     args: Any
 
     def get_train_dataloader(self) -> Any:
         return self._for_training(super().get_train_dataloader())  # type: ignore[misc]
 
     def _for_training(self, stock: Any) -> Any:
-        prepared = self._on_stoker(stock)
+        prepared = self._on_stoker(stock, "train")
         seed, wrapper = derive("trainer", self.args.seed % 2**64) >> 1, _weak(prepared)
 
         def seed_and_age() -> tuple[int, int]:
@@ -61,8 +62,10 @@ class TrainerMixin:
         prepared.base_dataloader._bookmark.seed_and_age = seed_and_age
         return prepared
 
-    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return self._on_stoker(super().get_eval_dataloader(*args, **kwargs))  # type: ignore[misc]
+    def get_eval_dataloader(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
+        stock = super().get_eval_dataloader(eval_dataset, *args, **kwargs)  # type: ignore[misc]
+        is_own = eval_dataset is None or isinstance(eval_dataset, str)
+        return self._on_stoker(stock, f"eval {eval_dataset or ''}" if is_own else None)
 
     def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         return self._on_stoker(super().get_test_dataloader(*args, **kwargs))  # type: ignore[misc]
@@ -74,9 +77,16 @@ class TrainerMixin:
         dataloader.base_dataloader._bookmark.skip = num_batches * _batches_a_step(dataloader)
         return dataloader
 
-    def _on_stoker(self, prepared: Any) -> Any:
+    def _on_stoker(self, prepared: Any, split: str | None = None) -> Any:
         done = isinstance(prepared.base_dataloader, DataLoader)  # the Trainer keeps some for later
-        return prepared if done else _exchange(prepared, self.stoker_cluster, None)
+        if done:
+            return prepared
+        # The Trainer lists these from a set, whose order differs from run to run. So would the job.
+        collator = prepared.base_dataloader.collate_fn
+        if type(collator).__name__ == "RemoveColumnsCollator":
+            collator.signature_columns = sorted(collator.signature_columns)
+        key = f"{self.stoker_key} {split}" if split and self.stoker_key is not None else None
+        return _exchange(prepared, self.stoker_cluster, None, key)
 
 
 def _for_fabric(wrapper: Any) -> Any:
@@ -88,7 +98,7 @@ def _for_fabric(wrapper: Any) -> Any:
     return wrapper
 
 
-def _exchange(prepared: Any, cluster: Cluster | str | None, device: Any) -> Any:
+def _exchange(prepared: Any, cluster: Cluster | str | None, device: Any, key: str | None) -> Any:
     stock, wrapper = prepared.base_dataloader, _weak(prepared)
     names = inspect.signature(data.DataLoader).parameters.keys() - {"shuffle"}
     given = {name: getattr(stock, name) for name in names}
@@ -98,7 +108,9 @@ def _exchange(prepared: Any, cluster: Cluster | str | None, device: Any) -> Any:
         given = {name: value for name, value in given.items() if name not in _BATCHING}
     if device is None and getattr(vars(prepared).get("device"), "type", None) == "cuda":
         device = prepared.device  # a step ahead, which leaves Accelerate nothing to copy
-    loader = prepared.base_dataloader = DataLoader(**given, cluster=cluster, device=device)
+    if _batches_a_step(prepared) > 1:
+        given["in_order"] = True  # or its state could not be moved back
+    loader = prepared.base_dataloader = DataLoader(**given, cluster=cluster, device=device, key=key)
 
     def adjust_state_dict_for_prefetch() -> None:
         """A dispatcher notes the state before it reads the last process's batch for the next step."""

@@ -4,6 +4,7 @@ Each pass has a 63-bit number, which `set_epoch` brings here and which stands fo
 dataset's own `set_epoch` is hidden, since under torch only the user calls that.
 """
 
+import contextlib
 import copy
 import itertools
 from collections import deque
@@ -14,8 +15,9 @@ from typing import Any
 from torch.utils.data._utils import worker as stock
 
 from stoker.torch import collation, datapipes, generators
+from stoker.torch.collation import NoSample
 from stoker.torch.generators import GLOBALS
-from stoker_protocol import adapting
+from stoker_protocol import adapting, epoch_owners, holdings
 from stoker_protocol.adapting import Adapter, Verbatim
 from stoker_protocol.seeds import derive
 
@@ -48,6 +50,15 @@ class Workers:
         return info
 
 
+def _outline(dataset: Any) -> list[Any]:
+    """What a key does not vouch for: a trainer calls `set_epoch` on one dataset under one key."""
+    owners = [value for _, value in holdings.walk({"dataset": dataset}) if hasattr(type(value), "set_epoch")]
+    length = None
+    with contextlib.suppress(TypeError, NotImplementedError):
+        length = len(dataset)
+    return [type(dataset).__qualname__, length, [epoch_owners.numbers_in(owner) for owner in owners]]
+
+
 class Indexed(Adapter):
     def __init__(self, dataset: Any, workers: Workers) -> None:
         self.dataset = dataset
@@ -56,7 +67,13 @@ class Indexed(Adapter):
         self._entered = not workers.count
 
     def __getitem__(self, key: Any) -> Any:
-        return self.dataset[key]
+        return key if key is NoSample else self.dataset[key]
+
+    def originals(self) -> list[Any]:
+        return [self.dataset]
+
+    def settings(self) -> list[Any]:
+        return [_outline(self.dataset), self.workers]
 
     def set_epoch(self, lap: int = 0) -> None:
         if not self._entered:
@@ -76,6 +93,9 @@ class Unbatched(Indexed):
         super().__init__(dataset, workers)
         self.convert = convert
         self.method = method
+
+    def settings(self) -> list[Any]:
+        return [*super().settings(), self.convert, self.method]
 
     def __getitem__(self, key: Any) -> Verbatim:
         return Verbatim(self.convert(getattr(self.dataset, self.method)(key)))
@@ -107,6 +127,13 @@ class Batches(Adapter):
         self._drop_last = drop_last
         self._lap = 0
         self._kept: deque[_Copy] = deque()
+
+    def originals(self) -> list[Any]:
+        return list(self._hidden[0])
+
+    def settings(self) -> list[Any]:
+        dataset, *others = self._hidden[0]
+        return [_outline(dataset), *others, self._size, self._drop_last]
 
     def set_epoch(self, lap: int) -> None:
         self._lap = lap

@@ -13,6 +13,7 @@ from stoker_protocol.arguments import show
 from stoker_protocol.errors import StateError
 
 VERSION = 1
+_OUT_OF_ORDER = ("ahead", "by_stream", "last")
 
 Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -42,6 +43,15 @@ class Place(Struct):
     first_keys: dict[str, str] = {}
     # Of the keys so far, or of what the streams have yielded. 0 stands for not known.
     digest: Number = 0
+    # With in_order=False, what has been taken beyond `batches`: positions, or a count for each stream.
+    # `last` is the position or the stream of the last batch.
+    ahead: list[Number] = []
+    by_stream: list[Number] = []
+    last: Number = 0
+
+    @property
+    def count(self) -> int:
+        return self.batches + len(self.ahead) + sum(self.by_stream)
 
 
 class _State(Struct):
@@ -54,6 +64,8 @@ class _State(Struct):
 
 def save(origin: Origin, rank: int, place: Place, own_generators: dict[str, str]) -> dict[str, Any]:
     saved: dict[str, Any] = msgspec.to_builtins(_State(VERSION, origin, rank, place, own_generators))
+    if not (place.ahead or place.by_stream):
+        saved["place"] = {name: value for name, value in saved["place"].items() if name not in _OUT_OF_ORDER}
     return saved
 
 
@@ -65,7 +77,7 @@ def load(saved: Any, origin: Origin, rank: int) -> tuple[Place, dict[str, Any]]:
         *_, own = map(generators.decoded, (state.place.opening, state.place.first_keys, state.generators))
     except (ValueError, msgspec.ValidationError, zlib.error) as error:
         raise StateError(f"the state is damaged, or is not a stoker.torch.DataLoader's: {error}") from None
-    under_way = state.place.batches and not state.place.over
+    under_way = state.place.count and not state.place.over
     for field in Origin.__struct_fields__ if under_way else ("dataset",):
         theirs, ours = getattr(state.torch, field), getattr(origin, field)
         if theirs != ours:
@@ -80,8 +92,15 @@ def load(saved: Any, origin: Origin, rank: int) -> tuple[Place, dict[str, Any]]:
 def moved_back(saved: Mapping[str, Any], batches: int) -> dict[str, Any]:
     """For a framework that has taken so many batches more than it has trained on."""
     place = saved["place"]
-    moved = {"batches": max(0, place["batches"] - batches), "over": False, "digest": 0}
-    return {**saved, "place": place | moved if batches else place}
+    moved: dict[str, Any] = {"batches": max(0, place["batches"] - batches)}
+    if "last" in place:  # where only one batch is ever read ahead
+        moved = {
+            "ahead": [position for position in place["ahead"] if position != place["last"]],
+            "by_stream": [
+                count - (stream == place["last"]) for stream, count in enumerate(place["by_stream"])
+            ],
+        }
+    return {**saved, "place": place | moved | {"over": False, "digest": 0} if batches else place}
 
 
 def ended(saved: Mapping[str, Any]) -> dict[str, Any]:

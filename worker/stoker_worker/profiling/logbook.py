@@ -14,6 +14,7 @@ import numpy as np
 from stoker_protocol import machine, shared_memory
 from stoker_protocol.adapting import Adapter
 from stoker_protocol.arrays import Array
+from stoker_worker import stopping
 from stoker_worker.profiling.events import Event
 
 BALLAST, CORES = -1, -2
@@ -79,6 +80,8 @@ class Pen:
 
     def write(self, event: Event) -> None:
         """On a line of its own, even behind half a line of a stack dump."""
+        if stopping.asked:  # the report is of how things stood when the profile ended
+            return
         os.write(self.fd, b"\n%b\n" % _encode(event))
 
     def size(self) -> int:

@@ -119,7 +119,7 @@ class Feed:
                 return
         if isinstance(report, Ready):
             self._compare(report)
-            report = Ready(report.info)
+            report = Ready(report.info, live=report.live)
         self._tell(report, fds)
 
     def _compare(self, ready: Ready) -> None:

@@ -20,10 +20,12 @@ class Folders:
                 if found.st_uid == os.geteuid() and time.time() - found.st_mtime > _JUST_MADE_SECONDS:
                     os.close(_lock(stale))
                     shutil.rmtree(stale)
-        self._root = Path(tempfile.mkdtemp(prefix=_PREFIX))
-        self._held = _lock(self._root)
+        self._root, self._held = _new_root()
 
     def make(self, job: int) -> Path:
+        if not os.fstat(self._held).st_nlink or not self._root.exists():  # the temporary folder was cleaned
+            stale, (self._root, self._held) = self._held, _new_root()
+            os.close(stale)
         folder = self._root / str(job)
         folder.mkdir()
         return folder
@@ -34,6 +36,12 @@ class Folders:
     def close(self) -> None:
         shutil.rmtree(self._root, ignore_errors=True)
         os.close(self._held)
+
+
+def _new_root() -> tuple[Path, int]:
+    os.makedirs(tempfile.gettempdir(), exist_ok=True)
+    root = Path(tempfile.mkdtemp(prefix=_PREFIX))
+    return root, _lock(root)
 
 
 def _lock(folder: Path) -> int:

@@ -6,12 +6,14 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from msgspec.structs import replace
 
 from stoker_protocol import imported
 from stoker_protocol.arguments import show
+from stoker_protocol.drift import differing
 from stoker_protocol.loop import Loop
 from stoker_protocol.messages import Broken, Fault, Manifest, Notice, Ready, Report
 from stoker_protocol.wire import JobStatus
@@ -60,6 +62,7 @@ class WarmJob:
     sender: User | None = None
     payload_bytes: int = 0  # until it has been shipped
     size: int = 0  # its memory when it was last weighed
+    folder: Path | None = None  # of its code
     cramped: bool = False  # its cache has been halted at some time
 
     @property
@@ -146,8 +149,15 @@ class Jobs:
             return
         job.payload_bytes = os.fstat(fd).st_size
         log("job_started", job=job.manifest.name, digest=job.manifest.digest(), bytes=job.payload_bytes)
+        try:
+            job.folder = self._folders.make(job.id)
+        except OSError as error:
+            job.pool.fail(
+                Fault(f"has no folder for its code on the worker ({error}): check the worker's TMPDIR")
+            )
+            return
         job.template.launch(env)
-        job.pool.load(fd, os.fsencode(self._folders.make(job.id)))
+        job.pool.load(fd, code_folder=os.fsencode(job.folder))
 
     def evict(self, manifest: Manifest) -> bool:
         job = self._current.get(self._aliases.get(manifest.digest(), manifest).digest())
@@ -284,7 +294,12 @@ class Jobs:
         files = sorted(name for name in old.code | new.code if old.code.get(name) != new.code.get(name))
         parts = sorted(name for name in old.parts | new.parts if old.parts.get(name) != new.parts.get(name))
         code = [f"code ({', '.join(files[:5])}{', ...' * (len(files) > 5)})"] if files else []
-        return f"it differs from the last job of that name in its {' and '.join(code + parts)}"
+        where = (
+            differing(old.attributes, new.attributes)
+            if parts and ("key" in old.parts) == ("key" in new.parts)
+            else ""
+        )
+        return f"it differs from the last job of that name in its {' and '.join(code + parts)}{where}"
 
 
 def _why_stale(job: WarmJob, max_age: float | None) -> str | None:
@@ -292,6 +307,8 @@ def _why_stale(job: WarmJob, max_age: float | None) -> str | None:
     # Ranks that refresh together share a set-up that has not begun to read anything.
     if max_age is not None and began is not None and time.monotonic() - began > max_age:
         return "refresh() asked for that"
+    if job.folder and job.ready and not all((job.folder / name).exists() for name in job.manifest.code):
+        return "its code has been removed from the worker's temporary folder"
     for path, stamp in verdict.stamps.items() if isinstance(verdict, Ready) else ():
         if imported.stamp_of(path) != stamp:
             return f"the worker's own {show(os.fsdecode(path))} has changed"

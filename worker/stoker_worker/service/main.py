@@ -26,6 +26,7 @@ from stoker_worker.service.preload import Preload
 from stoker_worker.service.tcp import TcpListener
 
 _COLLECT_SECONDS = 10.0
+_DRAINING = (signal.SIGTERM, signal.SIGINT)
 
 
 @dataclass(frozen=True)
@@ -150,11 +151,17 @@ class Service:
     def _watch_signals(self) -> None:
         reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer)
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in (
+            *_DRAINING,
+            signal.SIGUSR1,
+            signal.SIGUSR2,
+        ):  # Slurm sends those to a trainer's whole job
             signal.signal(number, lambda *_: None)
         self._loop.watch(reader, lambda _: self._drain(os.read(reader, 1)[0]))
 
     def _drain(self, number: int) -> None:
+        if number not in _DRAINING:
+            return
         if self._host.draining:
             self._stop_at = 0.0
             return

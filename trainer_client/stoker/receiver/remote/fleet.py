@@ -37,6 +37,7 @@ from stoker_protocol.messages import (
     Slot,
     Task,
 )
+from stoker_protocol.orders import Read
 from stoker_protocol.parcel import Parcel
 from stoker_protocol.shared_memory import RingView
 
@@ -145,7 +146,7 @@ class Fleet:
         self._arrivals.fence_all()
         for task in returned:
             self.intake.from_worker(Returned(task), [])
-        self._cancelled.update(self._router.tasks())
+        self._cancelled = set(self._router.tasks())
         for pod, lease in self._roster.leases.items():
             if lease.ready:
                 pod.send(wire.Cancel(lease.feed))
@@ -200,6 +201,7 @@ class Fleet:
                 held = report.form is Form.SAMPLES and report.blob is None and not fds
                 if held:
                     report.blob = task.spare
+                self._warn_if_empty(pod, task, report)
                 self._finished(pod, report, fds, held=held)
                 return
             case Lost() if router.failed(pod, report.task, retry=False):
@@ -239,6 +241,15 @@ class Fleet:
             done.fault = blamed(done.fault, pod)
         self.intake.from_worker(done, fds)
         self._advance_soon()
+
+    def _warn_if_empty(self, pod: Pod | str, task: Task, done: Done) -> None:
+        """One worker that lacks the data would cost only its own streams, which nothing else shows."""
+        empty = isinstance(task.order, Read) and not task.order.start and done.ended and not done.count
+        if empty and isinstance(pod, Pod) and len(self._roster.leases) > 1:
+            self.intake.warn_once(
+                f"a stream is empty on {pod}. If it should not be, check that this worker has the data, at "
+                "the same absolute path"
+            )
 
     def _assign(self, assignment: Assignment) -> None:
         pod, task, hold, held = assignment
@@ -295,7 +306,7 @@ class Fleet:
             self._deaths[task.id] += 1
             if self._deaths[task.id] >= _MAX_DEATHS and self._router.withdraw(task.id):
                 summary = f"starts a task that was on {_MAX_DEATHS} workers as they died, perhaps of memory"
-                self.intake.from_worker(Done(task.id, fault=Fault(summary, row=task.first)), [])
+                self.intake.from_worker(Done(task.id, fault=Fault(summary, row=task.row_at(task.first))), [])
 
     def _open_feed(self, pod: Pod) -> int:
         max_age = None if self._refreshed_at is None else time.monotonic() - self._refreshed_at
@@ -336,6 +347,7 @@ class Fleet:
         self._loop.later(_TICK_SECONDS, self._tick)
         if not self._settings.cached:
             self._roster.resize(self.intake.scheduler, self._router)
+        self._cancelled.intersection_update(self._router.tasks())
         self._cluster.review()
         self.changed(None)
         if self._pulse.due:
