@@ -4,6 +4,7 @@ from benchmarks.rows import (
     ahead,
     cached,
     cold,
+    collates,
     dropin,
     failure,
     frame,
@@ -26,7 +27,7 @@ from benchmarks.rows import (
     wire,
 )
 
-EMBEDDED = spread, frame, startup, idle, memory, limits, dropin
+EMBEDDED = spread, frame, startup, idle, memory, limits, dropin, collates
 CLUSTER = warm, cold, wire, link, scale, failure, metrics, transports, wide, model, simulated
 REUSE = cached, shared
 GPU = transfer, ahead, training

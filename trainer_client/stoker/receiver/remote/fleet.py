@@ -347,7 +347,6 @@ class Fleet:
         self._loop.later(_TICK_SECONDS, self._tick)
         if not self._settings.cached:
             self._roster.resize(self.intake.scheduler, self._router)
-        self._cancelled.intersection_update(self._router.tasks())
         self._cluster.review()
         self.changed(None)
         if self._pulse.due:
