@@ -66,6 +66,7 @@ class Arrivals:
             slots.append(done.blob)
 
         def ended(whole: bool) -> None:
+            transfer.ended = lambda _: None  # or a cycle keeps the blob registered until a collection
             for slot in slots:
                 file.books.unpin(slot, tainted=transfer.writing > 0)
             self._advance_soon()
