@@ -13,6 +13,8 @@ USER 0:0
 COPY ucx /opt/ucx
 # The UCX in UCXX's wheel has no RDMA modules.
 ENV RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true LD_LIBRARY_PATH=/opt/ucx/lib${LD_LIBRARY_PATH:+:${LD_LIBRARY_PATH}}
+# UCXX holds the version.
+# hadolint ignore=DL3013
 RUN --mount=type=bind,target=/rdma \
     PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir --find-links=/rdma/wheels "${UCXX}" \
     && python3 /rdma/check.py
