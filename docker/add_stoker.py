@@ -6,6 +6,7 @@ install FOLDER    installs that wheel with the k8s extra, and keeps the packages
 offline           fills docker/wheels, for builds that have no network
 """
 
+import contextlib
 import hashlib
 import os
 import shlex
@@ -15,10 +16,11 @@ import sys
 import sysconfig
 import tempfile
 import tomllib
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 
-from pip._vendor.packaging.requirements import Requirement
+from pip._vendor.packaging.requirements import InvalidRequirement, Requirement
 from pip._vendor.packaging.utils import canonicalize_name
 from pip._vendor.packaging.version import InvalidVersion, Version
 
@@ -48,6 +50,10 @@ def pip(*arguments: str | Path, failure: str = "pip has failed, for the reason a
         sys.exit(failure)
 
 
+def local_wheels() -> list[str]:
+    return [f"--find-links={WHEELS}"] if WHEELS.is_dir() else []
+
+
 def prebuilt_folder() -> Path:
     """It is named after the sources and this Python's ABI, so that no image gets a stale wheel."""
     digest = hashlib.sha256(sysconfig.get_config_var("SOABI").encode())
@@ -73,8 +79,18 @@ def ensure_compiler() -> bool:
     return False
 
 
+def needs_of(distributions: Iterable[metadata.Distribution]) -> Iterator[Requirement]:
+    for text in (text for each in distributions for text in each.requires or ()):
+        with contextlib.suppress(InvalidRequirement):
+            need = Requirement(text)
+            if not need.marker or need.marker.evaluate({"extra": ""}):
+                need.name = canonicalize_name(need.name)
+                yield need
+
+
 def pins() -> list[str]:
-    """One for each installed package, but for those that are older than Stoker can use."""
+    """One for each installed package, but for those that are older than Stoker can use. Those must still
+    suit the other packages, which pip would not see to."""
     needs = PROJECT["project"]["dependencies"] + PROJECT["project"]["optional-dependencies"]["k8s"] + [INIT]
     bounds = {canonicalize_name(each.name): each.specifier for each in map(Requirement, needs)}
     # Of two with one name, Python imports the first.
@@ -87,6 +103,7 @@ def pins() -> list[str]:
             continue
         if name in bounds and not bounds[name].contains(version, prereleases=True):
             print(f"WARNING: {name} {version} is replaced, since Stoker needs {bounds[name]}", flush=True)
+            kept += [f"{name}{each.specifier}" for each in needs_of(installed.values()) if each.name == name]
         else:
             kept.append(f"{name}=={version}")
     return kept
@@ -96,7 +113,7 @@ def wheel(folder: str) -> None:
     if prebuilt_folder().is_dir():
         shutil.copytree(prebuilt_folder(), folder)
     elif ensure_compiler() or not MUST_COMPILE:
-        pip("wheel", "--no-cache-dir", "--no-deps", f"--find-links={WHEELS}", f"--wheel-dir={folder}", ".")
+        pip("wheel", "--no-cache-dir", "--no-deps", *local_wheels(), f"--wheel-dir={folder}", ".")
     else:
         sys.exit(NO_COMPILER)
 
@@ -104,7 +121,7 @@ def wheel(folder: str) -> None:
 def install(folder: str) -> None:
     (file,) = Path(folder).glob("*.whl")
     os.environ["PIP_BREAK_SYSTEM_PACKAGES"] = "1"  # as an option, it would stop a pip before 23
-    command = "install", "--no-cache-dir", "--no-user", f"--find-links={WHEELS}"
+    command = "install", "--no-cache-dir", "--no-user", *local_wheels()
     if any(metadata.distributions(name="stoker")):  # pip would keep one that has the same version
         pip(*command, "--force-reinstall", "--no-deps", file)
     with tempfile.TemporaryDirectory() as scratch:

@@ -8,6 +8,7 @@ from oracle import flat, warnings_in
 from PIL import Image
 from sources import Indexed
 
+import stoker
 from stoker_worker import constants
 
 
@@ -50,49 +51,69 @@ def test_one_large_object_is_not_copied_for_each_sample(load, caplog, kind, wrap
     assert not warnings_in(caplog)
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: list(range(50_000)), lambda: np.zeros(1 << 20, int)], ids=["list", "array"]
-)
-@pytest.mark.parametrize("every", [1, 11])
-def test_a_large_buffer_that_is_reused_still_gives_each_sample_its_own(
-    load, workers, monkeypatch, make, every
-):
-    monkeypatch.setattr(constants, "_SLOW_SECONDS", 9)  # however busy the machine is
-    buffer = make()
+class Holder:
+    def __init__(self):
+        self.rows = {"ids": list(range(50_000))}
+
+    def __getitem__(self, at):
+        return self.rows["ids"][at]
+
+    def __setitem__(self, at, value):
+        self.rows["ids"][at] = value
+
+
+BUFFERS = {
+    "list": lambda: list(range(50_000)),
+    "dict": lambda: dict.fromkeys(range(50_000), 0),
+    "array": lambda: np.zeros(1 << 20, int),
+    "object": Holder,
+}
+REUSE = {
+    "always": lambda index: index,
+    "now and then": lambda index: index // 11,
+    "and put back": lambda index: int(index % 8 == 5),
+}
+
+
+@pytest.mark.parametrize("kind", BUFFERS)
+@pytest.mark.parametrize("how", REUSE)
+def test_a_large_buffer_that_is_reused_still_gives_each_sample_its_own(load, workers, kind, how):
+    buffer = BUFFERS[kind]()
 
     def sample(index):
-        buffer[-1] = index // every
+        buffer[0] = REUSE[how](index)
         return buffer
 
     loader = load(
-        Indexed(40, sample), 8, workers=workers, collate=lambda samples: [each[-1] for each in samples]
+        Indexed(32, sample), 8, workers=workers, collate=lambda samples: [each[0] for each in samples]
     )
-    assert flat(loader) == [index // every for index in range(40)]
+    assert flat(loader) == list(map(REUSE[how], range(32)))
 
 
-def test_a_collate_that_changes_its_samples_changes_only_those(load, workers):
+@pytest.mark.parametrize("kind", BUFFERS)
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("changed", [13, 21])
+def test_a_collate_that_changes_a_sample_changes_only_that_one(load, kind, streamed, changed):
     def collate(samples):
-        for sample in samples:
-            sample += 1
-        return [sample[0] for sample in samples]
+        for index, table in samples:
+            table[0] += index == changed
+        return [table[0] for _, table in samples]
 
-    ones = np.ones(1 << 20)
-    assert flat(load(Indexed(24, lambda _: ones), 4, workers=workers, collate=collate)) == 24 * [2]
+    table = BUFFERS[kind]()
+    source = Indexed(23, lambda index: (index, table))
+    loader = load(
+        stoker.Streams(lambda *_: map(source.fn, range(23)), 1) if streamed else source, 4, collate=collate
+    )
+    assert flat(loader) == [index == changed for index in range(23)]
 
 
-def test_a_change_that_was_found_late_is_warned_of(load, caplog, monkeypatch):
-    monkeypatch.setattr(constants, "_SLOW_SECONDS", 0)
-    monkeypatch.setattr(constants, "_CHECKING_SHARE", 0.1)
-    table = list(range(50_000))
-
-    def sample(index):
-        table[0] = index >= 400
-        return table
-
-    for batch in load(Indexed(10**6, sample), 4, workers=0, collate=lambda samples: samples[-1][0]):
-        if batch:
-            break
-    assert "one large list, which has changed" in caplog.text
+def test_an_array_that_is_slow_to_check_is_warned_of_unless_it_is_read_only(load, caplog, monkeypatch):
+    monkeypatch.setattr(constants, "_WORTH_A_WARNING_SECONDS", 0.05)
+    table = np.ones(64 << 20, np.uint8)
+    for writeable in False, True:
+        table.flags.writeable = writeable
+        list(load(Indexed(64, lambda _: table), 16, workers=0, collate=len))
+        assert ("make it read-only" in caplog.text) == writeable
 
 
 @pytest.mark.everywhere

@@ -4,6 +4,7 @@ import http.client
 import socket
 import subprocess
 import sys
+from multiprocessing import connection
 
 import pytest
 from oracle import flat, warnings_in
@@ -58,23 +59,23 @@ def port():
         server.kill()
 
 
-def getter(connection):
+def getter(client):
     def get(index):
-        connection.request("GET", f"/{index}")
-        return int(connection.getresponse().read()), connection.sock.getsockname()[1]
+        client.request("GET", f"/{index}")
+        return int(client.getresponse().read()), client.sock.getsockname()[1]
 
     return get
 
 
 def test_an_idle_http_connection_is_dialled_again_and_the_trainers_goes_on(load, port, caplog):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=9)
-    get = getter(connection)
+    client = http.client.HTTPConnection("127.0.0.1", port, timeout=9)
+    get = getter(client)
     _, own = get(0)
     numbers, ports = zip(*load(Indexed(100, get), None), strict=True)
     assert numbers == tuple(range(100)) and own not in ports
     assert get(7) == (7, own)
     assert not warnings_in(caplog)
-    connection.close()
+    client.close()
 
 
 def test_set_up_that_leaves_only_such_a_connection_runs_once(load, port, journal):
@@ -142,19 +143,10 @@ def test_a_held_socket_is_warned_of_unless_worker_init_replaces_it(load, caplog,
     assert len(warnings_in(caplog)) == (not reconnects)
 
 
-class Client:
-    """Like a database's, whose socket is in C."""
-
-    __module__ = "numpy"
-
-    def __init__(self, fd):
-        self.fileno = lambda: fd
-
-    fileno = None
-
-
-def test_a_librarys_client_is_known_by_its_descriptor(load, caplog, pair):
+def test_a_librarys_client_is_known_by_its_descriptor_and_a_pipe_is_left_alone(load, caplog, closing):
+    listener = closing(connection.Listener(("127.0.0.1", 0)))
     source = Indexed(4)
-    source.client = Client(pair[0].fileno())
+    source.ends = [closing(end) for end in connection.Pipe()]
+    source.remote = [[closing(connection.Client(listener.address))]]
     flat(load(source))
-    assert "holds a Client ('source.client')" in caplog.text
+    assert "holds a Connection ('source.remote[0][0]')" in caplog.text

@@ -57,6 +57,8 @@ PLACEMENTS = {
     "srun, passed on to torch": (SRUN | {"RANK": 3, "WORLD_SIZE": 4}, (3, 4, 2)),
     "srun, with only WORLD_SIZE exported": (SRUN | {"WORLD_SIZE": 4}, (3, 4, 2)),
     "srun, with LOCAL_RANK too": (SRUN | {"WORLD_SIZE": 4, "LOCAL_RANK": 1}, (3, 4, 2)),
+    "srun, with a task for each node": (SRUN | {"RANK": 7, "WORLD_SIZE": 8, "LOCAL_RANK": 1}, (7, 8, 4)),
+    "Cray's": ({"PMI_RANK": 3, "PMI_SIZE": 4, "PMI_LOCAL_RANK": 1, "PMI_LOCAL_SIZE": 2}, (3, 4, 2)),
     "srun, of separate runs": (SRUN | {"WORLD_SIZE": 1}, (0, 1, 1)),
     "Open MPI": (OPEN_MPI, (3, 4, 2)),
     "Open MPI in sbatch": (SBATCH | OPEN_MPI, (3, 4, 2)),
@@ -87,6 +89,7 @@ def test_each_launcher_gives_the_rank_the_world_and_the_ranks_on_the_node(launch
         ({"WORLD_SIZE": 2}, "RANK='' and WORLD_SIZE='2'"),
         (LIGHTNING | {"LOCAL_RANK": 4}, "LOCAL_RANK='4'"),
         (ON_TWO_NODES | {"NODE_RANK": 1}, "NODE_RANK='1'.*train_dataloader"),
+        ({"WORLD_SIZE": 4, "NODE_RANK": 1}, "NODE_RANK='1'.*train_dataloader"),
         (OPEN_MPI | {"OMPI_COMM_WORLD_RANK": "x"}, "OMPI_COMM_WORLD_RANK='x'"),
         (SRUN | {"SLURM_PROCID": 4}, "SLURM_PROCID='4'"),
         (SBATCH | {"SLURM_PROCID": 2}, "SLURM_PROCID='2' without"),
@@ -131,6 +134,24 @@ def test_what_cannot_repeat_data_unawares_is_not_warned_of(launch, load, caplog,
     assert not warnings_in(caplog)
 
 
+@pytest.mark.parametrize(
+    ("variables", "warned"),
+    [
+        (SRUN | {"RANK": 0, "WORLD_SIZE": 4}, True),
+        (OPEN_MPI | {"RANK": 0, "WORLD_SIZE": 1}, True),
+        (OPEN_MPI | {"RANK": 1, "WORLD_SIZE": 2}, True),
+        (SRUN | {"RANK": 3, "WORLD_SIZE": 4}, False),
+        (SRUN | TORCHRUN, False),
+    ],
+)
+def test_an_inherited_rank_that_contradicts_the_launcher_is_warned_of(
+    launch, load, caplog, variables, warned
+):
+    launch(variables)
+    load(range(8), shard="auto", workers=0)
+    assert ("started this process as rank 3 of 4" in caplog.text) == warned
+
+
 def test_leaving_shard_out_under_lightning_is_an_error(launch, load):
     launch(LIGHTNING)
     with pytest.raises(ValueError, match="shard is missing in a run of 4 ranks"):
@@ -169,6 +190,19 @@ class TestALoaderBuiltBeforeItsLauncherStarts:
         loader = load(range(4), shard="auto", workers=0)
         monkeypatch.delenv("WORLD_SIZE")
         assert values(loader) == [0, 2]
+
+    def test_warns_if_it_has_given_its_length(self, launch, load, caplog):
+        loader = load(range(4), shard="auto", workers=0)
+        assert len(loader) == 4
+        launch(self.FIRST_RANK)
+        assert len(loader) == 2
+        assert "The len() that it gave before was for rank 0 of 1" in caplog.text
+
+    def test_warns_of_an_iterator_from_before(self, launch, load, caplog):
+        batches = iter(load(range(4), shard="auto", workers=0))
+        launch(self.FIRST_RANK)
+        next(batches)
+        assert "this iterator was made before the launcher" in caplog.text
 
     def test_warns_if_it_has_given_batches(self, launch, load, caplog):
         loader = load(range(4), shard="auto", workers=0)

@@ -4,6 +4,7 @@ Each runs in a script, since its helper processes last as long as their interpre
 """
 
 import pytest
+from processes import write_files
 from workers import TOKEN
 
 PROGRAM = """
@@ -81,6 +82,32 @@ def test_a_spawn_that_nobody_asked_stoker_for_names_the_variables_that_it_lacks(
     """)
     run.output()
     assert "sources.SLOW differs" in run.stderr
+
+
+def test_and_has_those_that_the_job_reads_or_else_forks(script, tmp_path):
+    project = """
+        import numpy as np
+        MEAN, NAMES, MISSING = np.zeros(1), {}, object()
+        class Rows:
+            scale = 1
+            def __len__(self): return 1
+            def __getitem__(self, index, default=MISSING):
+                return f"{MEAN[0]},{NAMES.get(index)},{self.scale},{default is MISSING}"
+    """
+    write_files(tmp_path, {"project.py": project, "elsewhere/plugin.py": project})
+    run = script("""
+        import importlib.util, multiprocessing, project
+        multiprocessing.set_start_method("spawn")
+        spec = importlib.util.spec_from_file_location("plugin", "elsewhere/plugin.py")
+        plugin = sys.modules["plugin"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(plugin)
+        for module in project, plugin:
+            module.MEAN, module.NAMES[0], module.Rows.scale = np.ones(1), "zero", 3
+            with stoker.Loader(module.Rows(), None, workers=1) as loader:
+                print(*loader, loader.stats()["start"])
+    """)
+    assert run.output().split() == ["1.0,zero,3,True", "spawn", "1.0,zero,3,True", "fork"]
+    assert "needs the module plugin" in run.stderr
 
 
 def test_the_trainers_own_children_outlive_a_loader(script):

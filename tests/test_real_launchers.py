@@ -59,7 +59,9 @@ def test_slurm(tmp_path):
         srun -n 2 --cpu-bind=none python report.py unbound
         srun -n 1 -c 2 python report.py bound
         sbatch -n 2 lone.sh lone
-        srun -p cpu -n 2 bash -c '[ $SLURM_PROCID = 1 ] || sbatch -p gpu -n 2 lone.sh nested'
+        srun -p cpu -n 2 --mpi=pmi2 bash -c '[ $SLURM_PROCID = 0 ] || sbatch -p gpu -n 2 lone.sh nested'
+        echo 'python report.py shell; exit' |
+            script -qec 'srun -p cpu -n 2 --mpi=pmi2 --pty bash --rcfile /dev/null' /dev/null
         sbatch beside.sh
         while [ "$(squeue -h)" ]; do sleep 0.1; done
         cat slurm-*.out
@@ -69,6 +71,7 @@ def test_slurm(tmp_path):
     assert reports(tmp_path, "unbound") == [[EVEN, 1, "shm"], [ODD, 1, "shm"]]
     for name in ("bound", "lone", "nested"):
         assert reports(tmp_path, name) == [[ALL, 2, "shm"]], output
+    assert reports(tmp_path, "shell") == [[ALL, 1, "shm"]], output
     assert reports(tmp_path, "beside") == [[EVEN, 0, "zmq"], [ODD, 0, "zmq"]], output
 
 

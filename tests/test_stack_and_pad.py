@@ -122,7 +122,7 @@ def test_a_value_for_each_field(load):
 
 
 def test_large_integers_stay_whole():
-    assert stoker.Stack()([[2**63 + 1, 1]]).tolist() == [[2**63 + 1, 1]]
+    assert stoker.Stack()([[[2**63 + 1, 1]]]).tolist() == [[[2**63 + 1, 1]]]
 
 
 @pytest.mark.parametrize(

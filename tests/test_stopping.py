@@ -84,13 +84,13 @@ SIGNALLED = """
     def handle(*names):
         for name in names:
             signal.signal(signal.Signals[name], lambda number, _: journal.note("handled", number))
-    handle("SIGTERM", "SIGALRM", "SIGRTMIN")
+    handle("SIGTERM", "SIGXCPU", "SIGRTMIN")
     signal.signal(signal.SIGQUIT, signal.SIG_IGN)
     with stoker.Loader(sources.Indexed(80, delay=0.005), 4, workers=2, start={start!r}, prefetch=2) as loader:
         handle("SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT")  # as Lightning does, after the loader was made
         def signal_all():
             for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
-                for name in "TERM ALRM RTMIN QUIT USR1 USR2 HUP INT".split():
+                for name in "TERM XCPU RTMIN QUIT USR1 USR2 HUP INT".split():
                     try:
                         process.send_signal(signal.Signals["SIG" + name])
                     except psutil.NoSuchProcess:
@@ -108,6 +108,31 @@ def test_signals_to_every_process_of_the_job_are_for_the_trainer_alone(script, j
     run = script(SIGNALLED.format(start=start))
     assert run.output() == "0" and not run.stderr
     assert journal.count("handled") == 2 * 7
+
+
+def test_the_users_own_children_can_be_terminated_and_a_samples_alarm_goes_off(script):
+    run = script("""
+        import multiprocessing, signal
+
+        def terminated(_=None):
+            child = multiprocessing.get_context("fork").Process(target=coordination.hang)
+            child.start(), child.terminate(), child.join()
+            return child.exitcode
+
+        def timed(_):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.01)
+                coordination.hang()
+            except ZeroDivisionError:
+                return 1
+
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        in_samples = [stoker.Map([0], function) for function in (terminated, timed)]
+        for source in stoker.Factory(lambda: [terminated()]), *in_samples:
+            print(*stoker.Loader(source, None, workers=1))
+    """)
+    assert run.output().split() == ["-15", "-15", "1"]
 
 
 def test_a_worker_passes_over_the_signals_that_announce_a_jobs_end(closing, tmp_path):

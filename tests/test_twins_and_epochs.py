@@ -11,6 +11,8 @@ import pytest
 from oracle import flat, warnings_in
 from sources import EpochAware, Indexed
 
+import stoker
+
 KINDS = {"random": random.Random, "numpy": np.random.default_rng, "legacy": np.random.RandomState}
 
 
@@ -113,14 +115,50 @@ class TestAnEpochInSharedMemory:
         loader = load(WithSetEpoch(make("i")), steps=6)
         assert flat(loader) + flat(loader) == sorted(4 * [0, 1, 2])
 
-    @pytest.mark.parametrize("steps", [None, 3])
-    def test_that_the_trainer_writes(self, load, make, steps):
+    @pytest.mark.parametrize(("steps", "sampler"), [(None, None), (3, None), (3, range(4))])
+    def test_that_the_trainer_writes(self, load, make, steps, sampler):
         source = InSharedMemory(make("i"))
-        loader = load(source, steps=steps)
+        loader = load(source, steps=steps, sampler=sampler)
         loader.block_till_ready_async_prefetch()
         for epoch in 7, 8, 9:
             source.epoch.value = epoch
             assert flat(loader) == (steps or 4) * [epoch]
+
+
+def test_streams_that_cannot_stop_at_an_epochs_end_are_warned_of(load, caplog):
+    epoch = FORK.Value("i")
+    loader = load(stoker.Streams(lambda *_: (epoch.value for _ in range(99)), 1), steps=2)
+    list(loader), list(loader)
+    assert "read ahead across the end of an epoch" in caplog.text
+
+
+def test_a_counter_that_set_epoch_only_resets_stays_shared(load):
+    class Counting(Indexed):
+        def set_epoch(self, epoch):
+            self.bad_this_epoch.value = 0
+
+        def __getitem__(self, index):
+            self.bad_this_epoch.value += 1
+
+    source = Counting(8)
+    source.bad_this_epoch = FORK.Value("i")
+    list(load(source, workers=1))
+    assert source.bad_this_epoch.value == 8
+
+
+@pytest.mark.parametrize("called", [False, True])
+def test_a_set_epoch_that_keeps_something_else_than_the_epoch(load, caplog, called):
+    class Annealed(Indexed):
+        def set_epoch(self, epoch):
+            self.progress = epoch / self.total_epochs
+
+    source = Annealed(1)
+    source.total_epochs, source.progress = 90, 0.0
+    loader = load(source)
+    if called:
+        source.set_epoch(7)
+    list(loader), list(loader)
+    assert len(warnings_in(caplog)) == called
 
 
 def test_other_sources_are_still_made_an_epoch_ahead(load, journal):

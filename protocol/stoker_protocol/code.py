@@ -16,6 +16,12 @@ def all_names(function: types.FunctionType) -> set[str]:
     return {name for code in _nested(function.__code__) for name in code.co_names}
 
 
+def assigned_names(function: types.FunctionType) -> set[str]:
+    """The attributes that it assigns to."""
+    steps = (step for code in _nested(function.__code__) for step in dis.get_instructions(code))
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
+
+
 @functools.lru_cache(4096)
 def _read(outer: types.CodeType) -> list[str]:
     steps = (step for code in _nested(outer) for step in dis.get_instructions(code))

@@ -3,12 +3,17 @@
 import contextlib
 import inspect
 import operator
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from stoker_protocol import shared_objects
-from stoker_protocol.code import all_names
+from stoker_protocol.code import all_names, assigned_names
 from stoker_protocol.traits import wrapped_by
+
+_EPOCH = re.compile(
+    r"_*((cur|curr|current|shared)_)?epoch(_?(id|idx|index|num|number|value))?", re.IGNORECASE
+)
 
 
 def of(thing: Any) -> list[Any]:
@@ -24,17 +29,17 @@ def among(things: Iterable[Any]) -> list[Any]:
 
 def attributes_of(owner: Any) -> dict[str, Any]:
     """Those that its `set_epoch`, or a method which that calls, names."""
-    names = {"set_epoch"}
-    for _ in range(2):
-        methods = [getattr(type(owner), name, None) for name in names]
-        names = names.union(*(all_names(method) for method in methods if inspect.isfunction(method)))
-    attributes = getattr(owner, "__dict__", {})
-    return {name: attributes[name] for name in sorted(names) if name in attributes}
+    return _held(owner, {name for method in _methods(owner) for name in all_names(method)})
+
+
+def assigned_in(owner: Any) -> dict[str, Any]:
+    """Of those, the ones that it assigns to."""
+    return _held(owner, {name for method in _methods(owner) for name in assigned_names(method)})
 
 
 def holders_in(owner: Any) -> list[Any]:
-    """Of those, the ones that are named for the epoch."""
-    return [value for name, value in attributes_of(owner).items() if "epoch" in name.lower()]
+    """Of those, the ones whose name says that they are the epoch."""
+    return [value for name, value in attributes_of(owner).items() if _EPOCH.fullmatch(name)]
 
 
 def numbers_in(owner: Any) -> list[int]:
@@ -45,3 +50,18 @@ def numbers_in(owner: Any) -> list[int]:
             plain = value.get_obj().value if shared_objects.is_synchronized(value) else value
             numbers.append(operator.index(plain))
     return numbers
+
+
+def _methods(owner: Any) -> list[Any]:
+    first = getattr(type(owner), "set_epoch", None)
+    if not inspect.isfunction(first):
+        return []
+    return [
+        first,
+        *filter(inspect.isfunction, (getattr(type(owner), name, None) for name in all_names(first))),
+    ]
+
+
+def _held(owner: Any, names: set[str]) -> dict[str, Any]:
+    attributes = getattr(owner, "__dict__", {})
+    return {name: attributes[name] for name in sorted(names) if name in attributes}

@@ -238,7 +238,9 @@ class _Digester(JobPickler):
         cls: Any = type(value)
         if issubclass(cls, type):
             own = vars(value).items() if origins.is_users(value.__module__) else ()
-            members = {name: part for name, part in own if not name.startswith("_") or callable(part)}
+            members = {
+                name: part for name, part in own if not name.startswith(("__", "_abc_")) or callable(part)
+            }
             return [self._same(value), members, value.__bases__ if members else ()]
         if issubclass(cls, types.ModuleType):
             return [self._same(value)]

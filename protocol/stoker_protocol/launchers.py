@@ -16,10 +16,11 @@ from stoker_protocol.arguments import show
 
 TORCH, LIGHTNING, MPI, SLURM = "torch", "Lightning", "MPI", "Slurm"
 
-# For Open MPI, MVAPICH, and MPICH or Intel MPI: the rank, the world's size, and the same two on this node.
+# For Open MPI, MVAPICH, Cray's, and MPICH or Intel MPI: the rank, the world's size, and both on this node.
 _MPI_VARIABLES = (
     tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     tuple(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    ("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
 # Slurm numbers the steps that srun did not start (batch, extern, interactive) from here on, or below zero.
@@ -37,6 +38,7 @@ class Placement(NamedTuple):
     variable: str | None = None  # one that the ranks have, and their launcher has not
     cores: int | None = None  # of all ranks on this node, if the launcher says
     unclear: str | None = None  # why `rank` and `world` cannot be told
+    doubt: str | None = None  # why they may be wrong
 
 
 def of_torch() -> tuple[int, int] | None:
@@ -53,8 +55,8 @@ def placement() -> Placement:
     found = _torchrun_or_lightning(outer) or outer
     if group := of_torch():
         if found.world != group[1]:  # as under torch.multiprocessing.spawn
-            found = Placement(on_node=_guess_on_node(group[1]))
-        found = found._replace(launcher=TORCH, rank=group[0], world=group[1], unclear=None)
+            found = Placement(on_node=_guess_on_node(group[1], outer))
+        found = found._replace(launcher=TORCH, rank=group[0], world=group[1], unclear=None, doubt=None)
     return found._replace(
         local_rank=_number("LOCAL_RANK") or found.local_rank,
         on_node=_number("LOCAL_WORLD_SIZE") or max(1, found.on_node),
@@ -76,15 +78,23 @@ def _torchrun_or_lightning(outer: Placement) -> Placement | None:
     if not os.environ.get("WORLD_SIZE"):
         return None
     rank, world, local_rank = map(_number, ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    if world == 1:
-        return Placement(TORCH)
     if world == outer.world and (rank == outer.rank or not (os.environ.get("RANK") or local_rank)):
         return outer._replace(launcher=TORCH)  # a script has passed the outer launcher's numbers on to torch
-    if world and local_rank is not None and not os.environ.get("RANK"):
-        return _lightning(world, local_rank, outer)
+    doubt = None
+    if world and local_rank is None and 1 < outer.world >= world:  # no launcher inside it would set so little
+        doubt = (
+            f"{_quoted('RANK', 'WORLD_SIZE')} count, though {outer.launcher} has started this process "
+            "as rank "
+            f"{outer.rank} of {outer.world}, so ranks may get the same samples. If they are "
+            "inherited, unset them"
+        )
+    if world == 1:
+        return Placement(TORCH, doubt=doubt)
+    if world and not os.environ.get("RANK") and (local_rank is not None or os.environ.get("NODE_RANK")):
+        return _lightning(world, local_rank or 0, outer)
     if rank is None or world is None or rank >= world:
         return Placement(TORCH, unclear=_quoted("RANK", "WORLD_SIZE"))
-    return Placement(TORCH, rank, world, local_rank or 0, _guess_on_node(world), "RANK")
+    return Placement(TORCH, rank, world, local_rank or 0, _guess_on_node(world, outer), "RANK", doubt=doubt)
 
 
 def _lightning(world: int, local_rank: int, outer: Placement) -> Placement:
@@ -105,16 +115,18 @@ def _lightning(world: int, local_rank: int, outer: Placement) -> Placement:
 
 
 def _mpi() -> Placement | None:
-    for names in _MPI_VARIABLES:
-        if not os.environ.get(names[1]):
-            continue
-        rank, world, local_rank, on_node = map(_number, names)
-        if rank is None or world is None or rank >= world:
-            return Placement(MPI, unclear=_quoted(*names[:2]))
-        if on_node is None and (step := _slurm()) and (step.rank, step.world) == (rank, world):
-            return step  # srun --mpi=pmi2
-        return Placement(MPI, rank, world, local_rank or 0, on_node or _guess_on_node(world), names[0])
-    return None
+    present = [names for names in _MPI_VARIABLES if os.environ.get(names[1])]
+    if not present:
+        return None
+    names = next((names for names in present if os.environ.get(names[3])), present[0])
+    rank, world, local_rank, on_node = map(_number, names)
+    if rank is None or world is None or rank >= world:
+        return Placement(MPI, unclear=_quoted(*names[:2]))
+    if on_node is None and world == _number("SLURM_STEP_NUM_TASKS"):
+        return None  # they are those of srun --mpi=pmi2, and may be inherited
+    return Placement(
+        MPI, rank, world, local_rank or 0, on_node or _guess_on_node(world, Placement()), names[0]
+    )
 
 
 def _slurm() -> Placement | None:
@@ -148,11 +160,13 @@ def _tasks_on_node(world: int) -> int:
 
 
 def _is_lone_task() -> bool:
-    """Two have the variables of a step of many tasks: the shell of `srun --pty bash`, and a batch script
-    that was submitted from within a step."""
+    """Two have the variables of a step of many tasks: a command in the shell of `srun --pty bash`, and a
+    batch script that was submitted from within a step."""
     task = _number("SLURM_TASK_PID")
     with contextlib.suppress(OSError):
         if task and os.environ.get("SLURM_PTY_PORT"):
+            if os.getpgid(task) != os.getpgrp():  # only an interactive shell gives a command its own group
+                return True
             program, *arguments = _command(task)
             if Path(program).name.lstrip("-") in _SHELLS and all(word[:1] == "-" for word in arguments):
                 return True
@@ -160,8 +174,13 @@ def _is_lone_task() -> bool:
     return False
 
 
-def _guess_on_node(world: int) -> int:
-    return world if _master_is_here() else 1
+def _guess_on_node(world: int, outer: Placement) -> int:
+    if _master_is_here():
+        return world
+    if outer.world > 1 and not world % outer.world:  # each of its tasks has started as many ranks
+        return outer.on_node * world // outer.world
+    local_rank = _number("LOCAL_RANK")
+    return 1 if local_rank is None else max(local_rank + 1, min(world, _gpus()))
 
 
 def _master_is_here() -> bool:

@@ -52,8 +52,10 @@ def numbers_in(items: list[Any]) -> Array | None:
         return None
     if not array.size:
         return array.astype(np.int64)
-    if type(first) is int and array.dtype.kind != "i" and set(map(type, items)) == {int}:
-        return integers(items)
+    if type(first) is int and array.dtype.kind in "fO":
+        flat = np.array(items, object).ravel().tolist()
+        if set(map(type, flat)) == {int}:
+            return integers(flat).reshape(array.shape)
     return array if array.dtype.kind in "biufc" else None
 
 

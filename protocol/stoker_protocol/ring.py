@@ -1,5 +1,7 @@
 """Who has which slot of a ring. It only counts: its owner sizes the file, and punches what it sheds."""
 
+import itertools
+import sys
 from collections import Counter, defaultdict
 
 from stoker_protocol.messages import Slot
@@ -20,8 +22,11 @@ class Ring:
     Warm slots save a page fault for every 4 KiB. They fill what slots in use leave of `limit`.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, room: int = sys.maxsize) -> None:
+        """`room` is the most that its file may be."""
         self.limit = limit
+        self._room = room // PAGE * PAGE
+        self._gaps: list[Slot] = []  # free, with no pages, and not of a slot's size
         self.used = 0
         self.warm = 0
         self.end = PAGE  # the first page has the gauges
@@ -119,7 +124,43 @@ class Ring:
         self.shed.append(slot)
 
     def _extend(self, size: int) -> Slot:
-        while self.end + size > sum(region_of(self.end)):
+        while self.end + size > (stop := sum(region_of(self.end))) and stop <= self._room:
+            self._gaps.append(Slot(self.end, stop - self.end))
+            self.end = stop
+        if self.end + size > self._room and (slot := self._from_gaps(size)):
+            return slot
+        while self.end + size > sum(region_of(self.end)):  # beyond the room, which the owner reports
             self.end = sum(region_of(self.end))
         self.end += size
         return Slot(self.end - size, size)
+
+    def _from_gaps(self, size: int) -> Slot | None:
+        """Slots keep their sizes, so many sizes fill a file that `ulimit -f` bounds. This joins the free
+        ones."""
+        if self.end < self._room:
+            self._gaps.append(Slot(self.end, self._room - self.end))
+            self.end = self._room
+        while True:
+            self._join_gaps()
+            fitting = [gap for gap in self._gaps if gap.size >= size]
+            if fitting or not self._warm:
+                break
+            self.warm -= self._warm[0].size
+            self._make_cold(self._warm.pop(0))
+        if not fitting:
+            return None
+        gap = min(fitting, key=lambda gap: gap.size)
+        self._gaps.remove(gap)
+        self._gaps.append(Slot(gap.offset + size, gap.size - size))
+        return Slot(gap.offset, size)
+
+    def _join_gaps(self) -> None:
+        free = [*self._gaps, *itertools.chain.from_iterable(self._cold.values())]
+        self._cold.clear()
+        self._gaps = []
+        for gap in sorted((gap for gap in free if gap.size), key=lambda gap: gap.offset):
+            last = self._gaps[-1] if self._gaps else None
+            if last and last.offset + last.size == gap.offset != region_of(gap.offset)[0]:
+                self._gaps[-1] = Slot(last.offset, last.size + gap.size)
+            else:
+                self._gaps.append(gap)

@@ -13,7 +13,7 @@ class RingFile:
     """`fd` stays the caller's."""
 
     def __init__(self, fd: int, limit: int) -> None:
-        self.books = Ring(limit)
+        self.books = Ring(limit, machine.largest_file())
         self.punched: set[int] = set()  # offsets, until the owner clears them
         self.overflow: Fault | None = None  # once the books have outgrown the file: use no slot then
         self._fd = fd

@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 import msgspec
 import xxhash
 
-from stoker_protocol import classes
+from stoker_protocol import classes, module_state
 from stoker_protocol.arguments import show
 from stoker_protocol.pickling import JobPickler, JobUnpickler
 from stoker_protocol.shared_memory import PAGE, map_file
@@ -26,14 +26,15 @@ _FOOTER = struct.Struct("<Q")
 
 
 class Pickled:
-    """A job, pickled once."""
+    """A job, pickled once. `like_a_fork` takes along the variables of modules that its code reads."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, like_a_fork: bool = False) -> None:
         stream = io.BytesIO()
         pickler = JobPickler(
             stream, job.roots(), has_set_up=isinstance(job.source, Factory) or bool(job.worker_init)
         )
-        pickler.dump(job.source)
+        variables = module_state.read_by(job.all_roots()) if like_a_fork else []
+        pickler.dump(module_state.WithVariables(variables, job.source) if variables else job.source)
         source_size, source_buffers = stream.tell(), len(pickler.buffers)
         pickler.dump((job.collate, job.worker_init, job.env, *filter(None, [job.caching])))
         job_size = stream.tell()

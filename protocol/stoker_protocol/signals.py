@@ -26,14 +26,6 @@ def handled() -> list[int]:
     return [number for number in FROM_OUTSIDE if signal.getsignal(number) is not signal.SIG_DFL]
 
 
-def pass_over(numbers: Iterable[int]) -> None:
-    """By a handler, since a program that this process starts would inherit SIG_IGN."""
-    for number in numbers:
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, lambda *_: None)
-            signal.siginterrupt(number, False)
-
-
 @contextlib.contextmanager
 def blocked(numbers: Iterable[int]) -> Iterator[None]:
     """In this thread, and so in the processes that it starts."""

@@ -10,6 +10,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 _MFD_CLOEXEC = 1
 _SOL_SOCKET = 1
+_ADDRESS_BYTES = 128
 # For a C library that lacks the function too, as glibc before 2.27 does.
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 _PIDFD_OPEN = 434  # on all of them
@@ -36,6 +37,15 @@ def socket_option(fd: int, option: int) -> int:
     value = ctypes.c_int()
     libc.getsockopt(fd, _SOL_SOCKET, option, ctypes.byref(value), ctypes.byref(ctypes.c_uint(4)))
     return value.value
+
+
+def has_named_peer(fd: int) -> bool:
+    """False for one of a pair, whose address is only its family."""
+    size = ctypes.c_uint(_ADDRESS_BYTES)
+    return (
+        not libc.getpeername(fd, ctypes.create_string_buffer(size.value), ctypes.byref(size))
+        and size.value > 2
+    )
 
 
 def _checked(result: int) -> int:

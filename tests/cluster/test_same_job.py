@@ -99,6 +99,17 @@ def test_an_argument_that_was_changed_in_place(samples, key):
     assert (first[0], samples(stoker.Factory(build, (argument,)), key=key)[0]) == (0, 2)
 
 
+@pytest.mark.parametrize("key", ["scaled", None])
+def test_a_class_attribute_that_was_changed(samples, key):
+    class Scaled:
+        _SCALE = 1
+
+    source = stoker.Factory(lambda: build([Scaled._SCALE]))
+    first = samples(source, key=key)
+    Scaled._SCALE = 2
+    assert (first[0], samples(source, key=key)[0]) == (1, 2)
+
+
 def test_embedded_a_key_trusts_the_same_object_that_has_no_pickle(load, tmp_path):
     def sized(file):
         return build([len(file.name)])

@@ -179,13 +179,13 @@ def test_a_shared_tensor_is_shared_under_spawn(ours, caplog):
 class Stamped(Made):
     def __init__(self):
         super().__init__(1)
-        self.stamp, self.epoch = secrets.randbits(60), 0
+        self.stamp, self.seed = secrets.randbits(60), 0
 
     def set_epoch(self, epoch):
-        self.epoch = epoch
+        self.seed = epoch
 
     def __getitem__(self, index):
-        return self.stamp, self.epoch
+        return self.stamp, self.seed
 
 
 @pytest.mark.long

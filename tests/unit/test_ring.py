@@ -1,5 +1,7 @@
 """The ring's bookkeeping."""
 
+import random
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -41,3 +43,18 @@ def test_steady_use_settles_on_the_same_slots():
         ring.lend(slot)
         ring.take_back(slot.offset)
     assert len(offsets) <= 2 and not ring.shed
+
+
+def test_slots_of_ever_new_sizes_stay_within_the_room():
+    ring, used, sizes = Ring(512 << 20, room=2 << 30), [], random.Random(0)
+    for _ in range(3000):
+        size = sizes.randrange(1, 128 << 20)
+        while ring.used + size > ring.limit:
+            ring.free(used.pop(0))
+        used.append(ring.allocate(size))
+        end = PAGE
+        for slot in sorted(used + ring._warm, key=lambda slot: slot.offset):
+            assert slot.offset >= end
+            end = slot.offset + slot.size
+            assert end <= min(sum(region_of(slot.offset)), ring.end)
+        assert ring.end <= 2 << 30

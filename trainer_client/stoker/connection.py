@@ -29,7 +29,9 @@ class Connection(Protocol):
     def receive(self) -> list[ToTrainer]: ...
 
     def on_ready(self) -> None: ...
-    def on_broken(self) -> None: ...
+    def on_broken(self) -> str:
+        """Returns what to add to the error."""
+
     def fate(self) -> str:
         """Why the other side is gone."""
 
@@ -76,6 +78,7 @@ class Workers:
                 self._release()
                 raise
         self.start = self._jobs[0].start
+        self._why_spawned = options.local_start.preferred if self.start == "spawn" else None
         self._poller = select.poll()
         self._poller.register(self._channel, select.POLLIN)
 
@@ -94,9 +97,10 @@ class Workers:
         for job in self._jobs:
             job.on_ready()
 
-    def on_broken(self) -> None:
+    def on_broken(self) -> str:
         for job in self._jobs:
             self._receiver.forget(job)
+        return f'. It was spawned, since {self._why_spawned}: try start="fork"' if self._why_spawned else ""
 
     def fate(self) -> str:
         process = self._receiver.process

@@ -257,7 +257,7 @@ class Feed:
     def _broken(self, broken: Broken) -> None:
         original = self.connection.original_error()
         self._failure = lambda: reports.error_of(self._name, broken, original)
-        self.connection.on_broken()
+        broken.fault.summary += self.connection.on_broken()
 
     def _hung_up(self) -> None:
         if not self.closed and not self._failure:

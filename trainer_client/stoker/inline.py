@@ -68,8 +68,8 @@ class Inline:
     def on_ready(self) -> None:
         pass
 
-    def on_broken(self) -> None:
-        pass
+    def on_broken(self) -> str:
+        return ""
 
     def fate(self) -> str:
         return "it was closed"

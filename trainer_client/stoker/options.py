@@ -11,7 +11,7 @@ from stoker.cluster import Cluster
 from stoker.outputs import output_for
 from stoker.receiver.messages import Settings
 from stoker.target import target_of
-from stoker_protocol import arguments, machine, sources, traits
+from stoker_protocol import arguments, launchers, machine, sources, traits
 from stoker_protocol.adapting import Adapter
 from stoker_protocol.arguments import show
 from stoker_protocol.limits import MAX_BATCH_SIZE, MAX_WORKERS
@@ -54,7 +54,7 @@ class Options:
 
     def __post_init__(self) -> None:
         self.given_source, self.source = self.source, sources.uncached(self.source)
-        self._follows_launcher = ranks.is_auto(self.shard)
+        self.follows_launcher = ranks.is_auto(self.shard)
         self._given_sizes = self.workers, self.memory
         self._check_output()
         self._check_order()
@@ -104,8 +104,8 @@ class Options:
         )
 
     def for_new_rank(self) -> "Options | None":
-        """A copy, if `shard="auto"` has come to mean one of several ranks since construction."""
-        if not self._follows_launcher:
+        """A copy, if `shard="auto"` has come to mean another rank since construction."""
+        if not self.follows_launcher:
             return None
         try:
             shard = ranks.of_shard("auto", self.output.ranks())
@@ -113,7 +113,7 @@ class Options:
             if self.shard[1] > 1:  # the launcher is taking its variables away
                 return None
             raise
-        if shard == self.shard or shard[1] == 1:
+        if shard == self.shard or (shard[1] == 1 and not launchers.of_torch()):
             return None
         moved = copy.copy(self)
         moved.shard, (moved.workers, moved.memory) = shard, self._given_sizes

@@ -36,6 +36,11 @@ def of_shard(shard: Any, by_framework: tuple[int, int] | None) -> tuple[int, int
     return arguments.integer("shard's rank", shard[0], 0, world - 1), world
 
 
+def doubt() -> str | None:
+    """About what `shard="auto"`, or the lack of `shard`, has been taken to mean."""
+    return launchers.placement().doubt
+
+
 def without_shard(by_framework: tuple[int, int] | None) -> Unsharded:
     if by_framework:
         return Unsharded(*by_framework)

@@ -30,6 +30,7 @@ from stoker_protocol.messages import Fault, Form, Kind, SourceInfo
 from stoker_protocol.orders import Read
 
 END = object()
+_WATCH_SECONDS = 0.1
 Undo = tuple[Place, bool, tuple[int, ...]]  # the place, whether its epoch was used, and the tally's counts
 
 
@@ -46,6 +47,8 @@ class Reader:
         self._owner = os.getpid()
         self._behind_error: Place | None = None  # where next() goes on after a SampleError
         self._own_epoch = cautions.OwnEpoch(options)
+        self._told_length = False
+        self._watch_at: float | None = None
         self._disconnected = False
         self._cautioned = False  # on what set-up has reported
         self._redraw = False  # keys that were drawn before a state was loaded do not count
@@ -89,12 +92,24 @@ class Reader:
             self.options = before
             raise
         text = 'shard="auto" now means rank {} of {}'.format(*options.shard)
-        if self.tally.batches:
+        if self.tally.batches or self._told_length:
+            what = "Its batches so far were" if self.tally.batches else "The len() that it gave before was"
             self.tally.warn_once(
-                f"{text}. Its batches so far were for rank {before.shard[0]} of {before.shard[1]}"
+                f"{text}. {what} for rank {before.shard[0]} of {before.shard[1]}, which other ranks may not "
+                "have seen. Under Lightning, build it in train_dataloader()"
             )
         else:
             log(logging.INFO, options.name, text)
+
+    def _watch_launcher(self) -> None:
+        """For an iterator that was begun in a lone process."""
+        self._watch_at = time.monotonic() + _WATCH_SECONDS
+        if self.options.for_new_rank():
+            self.tally.warn_once(
+                "this iterator was made before the launcher started the other ranks, so it gives all "
+                "the data. "
+                "Call iter() again"
+            )
 
     def close(self) -> None:
         """If Ctrl-C keeps it from beginning, the next call does it."""
@@ -140,10 +155,12 @@ class Reader:
         self._behind_error, self._stuck, self._redraw = None, None, False
         if text := self._own_epoch.overridden_by(place.cursor.lap):
             self.tally.warn_once(text)
-        # What a live source made ahead may be of the last epoch. But streams would be read again from the
-        # start.
-        stale = self._is_live() and not place.cursor.marks and not (goes_on and self.options.sampled)
-        self.aim(place, anew=anew or stale)
+        stale = self._is_live()  # what it has made ahead may be of the last epoch
+        if stale and place.cursor.marks and not place.step:
+            self.tally.warn_once(cautions.LIVE_STREAMS)
+        if stale and not place.cursor.marks:  # streams would be read again from their start
+            self.feed.drop_unread()
+        self.aim(place, anew=anew)
 
     def next(self, undo: list[Undo]) -> Any:
         """The next batch of the epoch, or END. Before it counts a batch, it notes in `undo` how to take that
@@ -157,6 +174,8 @@ class Reader:
         if self._unchecked:
             state.check(self._unchecked, self._outline.origin(feed.wait_for_set_up()))
             self._unchecked = None
+        if self._watch_at is not None and time.monotonic() >= self._watch_at:
+            self._watch_launcher()
         empty_laps = 0
         while not progress.place.over:
             before = progress.place
@@ -202,6 +221,7 @@ class Reader:
         if steps:
             return int(steps)
         if batches := self._outline.batches(self._source_info):
+            self._told_length = True
             return batches[0]
         raise TypeError(f"loader {name} has no len(), since its source has none and steps is not set")
 
@@ -306,6 +326,7 @@ class Reader:
         """To a new connection."""
         options = self.options
         self.tally.local_executors = None if options.cluster else max(1, options.workers)
+        self._watch_at = 0.0 if options.follows_launcher and options.shard[1] == 1 else None
         self._cautioned = False
         self._caution(self._outline.guess)
 

@@ -16,7 +16,7 @@ from msgspec import structs
 
 from stoker.logs import log, logger
 from stoker.start_method import Start
-from stoker_protocol import classes, machine, offering, shared_objects, signals
+from stoker_protocol import classes, machine, module_state, offering, shared_objects, signals
 from stoker_protocol.channel import Channel, Hangup
 from stoker_protocol.messages import Broken, Fault, Launch, Pack, Shipment, ToTemplate
 from stoker_protocol.shipment import Pickled
@@ -64,7 +64,7 @@ def take(plan: JobPlan, fd: int) -> Snapshot:
         if start.may_fork:
             return Snapshot(_fork(plan, server), start.method)
         started = time.monotonic()
-        if start.preferred and (fault := _ship_here(plan.job, server, signals.handled())):
+        if start.preferred and (fault := _ship_here(plan, server, signals.handled())):
             text = f"{start.preferred}. But it forks, since the source {fault.summary}"
             log(logging.WARNING, plan.name, text)
             return Snapshot(_fork(plan._replace(start=Start("fork")), server), "fork")
@@ -111,18 +111,21 @@ def _ship(plan: JobPlan, server: Channel[Any], handled: list[int]) -> Callable[[
     """For a cluster and a key, it only offers the job, and returns the function that pickles it."""
     if plan.start.method == "cluster":
         return offering.offer(server, plan.job, plan.key, plan.ship)
-    if fault := _ship_here(plan.job, server, handled):
+    if fault := _ship_here(plan, server, handled):
         server.send(Broken(structs.replace(fault, summary=f'{fault.summary}. start="fork" needs no pickle')))
     return None
 
 
-def _ship_here(job: Job, server: Channel[Any], handled: list[int]) -> Fault | None:
+def _ship_here(plan: JobPlan, server: Channel[Any], handled: list[int]) -> Fault | None:
     """To a template on this machine, unless it cannot be pickled."""
+    job, unasked = plan.job, plan.start.preferred is not None
     with shared_objects.passing() as passing:
         try:
-            pickled = Pickled(job)
+            pickled = Pickled(job, like_a_fork=unasked)
         except Exception as error:
             return offering.unshippable(job, error)
+    if unasked and (module := module_state.unimportable(pickled.modules)):
+        return Fault(f"needs the module {module}, which cannot be imported by its name")
     variables = environment.encoded(environment.SAME_HASHES | dict(os.environ) | job.env)
     fds = [pickled.write({}), *passing.bundle()]
     try:

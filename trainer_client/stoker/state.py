@@ -14,6 +14,7 @@ from stoker_protocol.errors import StateError
 from stoker_protocol.orders import Mark
 
 VERSION = 1
+_ON_SHARD = ". The state of streams belongs to one rank. Under Lightning, load it once `fit` has begun"
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Size = Annotated[int, Meta(ge=1, le=2**24)]
@@ -116,6 +117,7 @@ def check(saved: Origin, own: Origin) -> None:
         theirs, ours = getattr(saved, field), getattr(own, field)
         if theirs is not None and ours is not None and theirs != ours:
             what = "source" if field in ("kind", "name", "length", "streams", "key") else "loader"
+            advice = _ON_SHARD if field == "shard" else ""
             raise StateError(
-                f"the state is from another {what}: its {field} is {show(theirs)}, not {show(ours)}"
+                f"the state is from another {what}: its {field} is {show(theirs)}, not {show(ours)}{advice}"
             )

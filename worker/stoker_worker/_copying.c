@@ -96,7 +96,17 @@ static PyObject *copy_each(PyObject *module, PyObject *args) {
     return PyErr_Occurred() ? NULL : Py_BuildValue("nN", total, missed ? missed : Py_NewRef(Py_None));
 }
 
+static PyObject *dict_version(PyObject *module, PyObject *table) {
+#if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+    if (PyDict_Check(table))
+        return PyLong_FromUnsignedLongLong(((PyDictObject *)table)->ma_version_tag);
+#endif
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
+    {"dict_version", dict_version, METH_O, NULL},
     {"copy_plain", copy_plain, METH_O, NULL},
     {"copy_each", copy_each, METH_VARARGS, NULL},
     {NULL},

@@ -19,3 +19,6 @@ def copy_each(
 
     Returns the bytes copied, and that sample. Each row's number goes into that word of the note first.
     """
+
+def dict_version(table: dict[Any, Any], /) -> int | None:
+    """A number that changes whenever the dict does. None from Python 3.14 on, which keeps none."""

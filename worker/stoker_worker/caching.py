@@ -71,7 +71,7 @@ class Halves:
             raise Unfit("cannot be cached, as pickling it") from error
         memory = blank(packed.size)
         packed.write(memory.data)
-        # A library that the callback has only now imported was not seeded, and the task will be run again.
+        # A library that the callback has only now imported was not seeded, and the task may be run again.
         if self._keep and not self._seeder.outdated:
             self._cache.put(name, memory)
         return memory

@@ -75,10 +75,8 @@ def _warning_on_read(kind: type) -> type:
         def read(self: socket.socket, *args: Any, **kwargs: Any) -> Any:
             self.__class__ = kind
             task_warnings.warn(
-                f"its samples read from a socket{_peer(self)} that the trainer opened, and that all "
-                "executors "
-                "share, so one may get another's answer. Connect in worker_init, or on first use in "
-                "each process"
+                f"its samples read from a socket{_peer(self)} that the trainer opened. With several "
+                "executors, one may get another's answer: connect in worker_init, or once in each process"
             )
             return getattr(self, name)(*args, **kwargs)
 

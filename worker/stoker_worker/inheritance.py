@@ -13,13 +13,12 @@ import warnings
 from collections.abc import Collection, Iterator
 
 from stoker_protocol import signals, syscalls
-from stoker_worker import multiprocessing_hooks
+from stoker_worker import job_signals, multiprocessing_hooks
 
 # Not those that only said how to find or make the file, such as O_NOFOLLOW and O_TMPFILE.
 _REOPEN_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT | os.O_NOATIME
 # The trainer's streams. Dropping them would flush, for a second time, what their buffers hold.
 _inherited_streams: list[object] = []
-_handled_by_trainer: set[int] = set()
 
 
 def descriptors() -> Iterator[tuple[int, int]]:
@@ -64,23 +63,11 @@ def leave_trainer(offsets: dict[int, int]) -> None:
     for number in signal.valid_signals() - signals.FROM_OUTSIDE:
         if callable(signal.getsignal(number)) or number == signal.SIGCHLD:
             signal.signal(number, signal.SIG_DFL)
-    leave_signals_to_trainer(signals.handled())
+    job_signals.leave_to_trainer(signals.handled())
     faulthandler.disable()
     _release_listeners()
     own_output()
     multiprocessing_hooks.after_fork()
-
-
-def leave_signals_to_trainer(handled: Collection[int]) -> None:
-    """`handled` are those that the trainer handles or ignores."""
-    _handled_by_trainer.update(handled)
-    signals.pass_over({*handled, *signals.JOB_WIDE})
-
-
-def die_of_sigterm() -> None:
-    """For an executor, which can be replaced, and whose own children must be able to be terminated."""
-    if signal.SIGTERM not in _handled_by_trainer:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def own_output() -> None:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from stoker_protocol.channel import Channel, Hangup
 from stoker_protocol.messages import Lifeline
 from stoker_protocol.syscalls import libc
-from stoker_worker import multiprocessing_hooks
+from stoker_worker import job_signals, multiprocessing_hooks
 from stoker_worker.stopping import Stopped
 
 _PR_SET_PDEATHSIG = 1
@@ -41,7 +41,8 @@ def fork(body: Callable[[], object]) -> int:
     """
     parent = os.getpid()
     flush_output()
-    pid = os.fork()
+    with job_signals.own_fork():
+        pid = os.fork()
     if pid:
         return pid
 

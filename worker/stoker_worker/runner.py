@@ -36,8 +36,8 @@ from stoker_protocol.sources import BatchInfo
 from stoker_worker import batching, stopping, task_warnings
 from stoker_worker.cache import Cache
 from stoker_worker.caching import Halves
-from stoker_worker.constants import Unsplittable, warn_of_change
-from stoker_worker.copying import Unfit, check_batch_size
+from stoker_worker.constants import Unsplittable
+from stoker_worker.copying import Copier, Unfit, check_batch_size
 from stoker_worker.epochs import Epochs
 from stoker_worker.note import ROW, TASK, TICK
 from stoker_worker.rows import RowWriter
@@ -118,14 +118,13 @@ class Runner:
         self._streams.forget(feed)
 
     def _must_be_redone(self) -> bool:
-        """If the callback has imported a library whose generator was therefore not seeded, or has changed
-        what was taken for a constant. An iterator cannot go back."""
-        if unseeded := self.seeder.outdated:
+        """If the callback has drawn from a library that it has only now imported, or the collate has changed
+        what its samples share. An iterator cannot go back."""
+        unseeded = self.seeder.missed_draws()
+        if self.seeder.outdated:
             self.seeder.seed(0)  # which sets twins alike, and all others apart
             self.renew_seeder()
         spoiled = self._prepared.constants.spoiled_task()
-        if spoiled and self._streams.used:
-            warn_of_change()
         return (unseeded or spoiled) and not self._streams.used and not stopping.asked
 
     def _run(self) -> None:
@@ -200,6 +199,8 @@ class Runner:
         if whole and not done.ended and not (isinstance(task.order, Read) and task.order.tail):
             self._collate(made.keys, made.samples)
             return
+        if self._prepared.constants.used:  # where they are collated, nothing watches what they share
+            made.samples = [Copier(how, 1).take(sample) for sample in made.samples]
         try:
             packed = Packed((made.keys, made.samples), lazy=not self._collate_name)
         except Exception:
@@ -227,6 +228,7 @@ class Runner:
         self._note[ROW] = REOPENING
         try:
             stream = self._stream_at(read)
+            self._prepared.constants.enabled = not self._streams.used
             made = self._sampled(stream.next)
         finally:
             self.seeder.set_twins_apart(False)

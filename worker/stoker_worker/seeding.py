@@ -49,6 +49,17 @@ class Seeder:
         """Whether a library with a global generator has been imported since it was made."""
         return any(map(sys.modules.__contains__, self._absent))
 
+    def missed_draws(self) -> bool:
+        """Whether such a library may have been drawn from. It uses up a draw."""
+        imported = [name for name in self._absent if name in sys.modules]
+        if imported != ["cv2"]:
+            return bool(imported)
+        if (opencv := generators.of_opencv()) is None:
+            return False
+        draw = opencv.save()
+        opencv.seed(0)  # as it starts
+        return bool(draw != opencv.save())
+
     def seed(self, value: int, held: int | None = None) -> None:
         """`value` is 64 well-mixed bits. `held` takes its place for all but the global generators."""
         for seed, name, shift in self._calls:

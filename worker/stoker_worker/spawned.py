@@ -15,7 +15,7 @@ def main(channel_fd: int) -> None:
     from stoker_protocol import shared_objects, shipment
     from stoker_protocol.channel import Channel
     from stoker_protocol.messages import Load, ToTemplate
-    from stoker_worker import inheritance, lifetime, setup, template
+    from stoker_worker import inheritance, job_signals, lifetime, setup, template
 
     gc.freeze()
     gc.enable()
@@ -35,7 +35,7 @@ def main(channel_fd: int) -> None:
         lifetime.tie_to_server(server)
         inheritance.own_output()
         (load,), (fd, *bundles) = server.receive()
-        inheritance.leave_signals_to_trainer(load.handled)
+        job_signals.leave_to_trainer(load.handled)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         for bundle in bundles:
             shared_objects.unbundle(bundle)

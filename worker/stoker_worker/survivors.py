@@ -10,7 +10,7 @@ import stat
 import threading
 from typing import Any
 
-from stoker_protocol import origins, thread_census
+from stoker_protocol import origins, syscalls, thread_census
 from stoker_protocol.arguments import show
 from stoker_protocol.messages import Notice
 from stoker_worker import connections, multiprocessing_hooks
@@ -77,14 +77,10 @@ def _is_broken(value: Any, streams: set[int]) -> bool:
     # A database's client may keep its socket in C.
     if streams and hasattr(cls, "fileno") and not _is_left_unasked(cls):
         with contextlib.suppress(Exception):
-            return value.fileno() in streams
+            return value.fileno() in streams and syscalls.has_named_peer(value.fileno())  # unlike a Pipe
     return False
 
 
 def _is_left_unasked(cls: type) -> bool:
-    """The user's code is not run, asking a file may make it, and a Pipe is there to be shared."""
-    return (
-        origins.is_users(cls.__module__)
-        or issubclass(cls, io.IOBase)
-        or cls.__module__ == "multiprocessing.connection"
-    )
+    """The user's code is not run, and asking a file may make it."""
+    return origins.is_users(cls.__module__) or issubclass(cls, io.IOBase)

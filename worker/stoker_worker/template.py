@@ -28,6 +28,7 @@ from stoker_worker import (
     epochs,
     executor,
     inheritance,
+    job_signals,
     lifetime,
     multiprocessing_hooks,
     native_threads,
@@ -208,7 +209,7 @@ class _Forker:
         _no_child_signals(signals)
         self._server.close()
         inheritance.reopen(self._offsets)
-        inheritance.die_of_sigterm()
+        job_signals.enter_executor()
         multiprocessing_hooks.become_child(adapting.executor_number)
         executor.run(channel_fd, note_fd, cache_fd, self._prepare)
 

@@ -19,6 +19,7 @@ from stoker.torch.collation import NoSample
 from stoker.torch.generators import GLOBALS
 from stoker_protocol import adapting, epoch_owners, holdings
 from stoker_protocol.adapting import Adapter, Verbatim
+from stoker_protocol.arrays import as_array
 from stoker_protocol.seeds import derive
 
 
@@ -56,7 +57,16 @@ def _outline(dataset: Any) -> list[Any]:
     length = None
     with contextlib.suppress(TypeError, NotImplementedError):
         length = len(dataset)
-    return [type(dataset).__qualname__, length, [epoch_owners.numbers_in(owner) for owner in owners]]
+    return [type(dataset).__qualname__, length, list(map(_set_by_epoch, owners))]
+
+
+def _set_by_epoch(owner: Any) -> dict[str, Any]:
+    """With what its `set_epoch` may change in place."""
+    named = epoch_owners.attributes_of(owner).items()
+    in_place = {
+        name: value for name, value in named if type(value) in (list, dict) or as_array(value) is not None
+    }
+    return in_place | epoch_owners.assigned_in(owner)
 
 
 class Indexed(Adapter):
