@@ -12,12 +12,15 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from stoker_protocol.arrays import IMMUTABLE
 from stoker_protocol.code import all_names, global_names
 
 MAX_DEPTH = 12
 MAX_OBJECTS = 20_000
 MAX_ITEMS = 256
+DATA = frozenset({list, tuple, dict, np.ndarray})  # most of what a walk finds
 
 # Whose objects lead to the whole process, or hold only data.
 _CLOSED = frozenset(
@@ -53,6 +56,8 @@ def walk(roots: dict[str, Any], *, into_large: bool = False) -> Iterator[tuple[s
 
 def _children(value: Any, into_large: bool) -> Iterator[tuple[str, Any]]:
     cls = type(value)
+    if cls is np.ndarray:
+        return
     if issubclass(cls, list | tuple | dict):
         base: Any = next(base for base in (list, tuple, dict) if issubclass(cls, base))
         if into_large or base.__len__(value) <= MAX_ITEMS:

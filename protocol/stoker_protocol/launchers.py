@@ -26,7 +26,7 @@ _MPI_VARIABLES = (
 # Slurm numbers the steps that srun did not start (batch, extern, interactive) from here on, or below zero.
 _SPECIAL_STEPS = 0xFFFFFFF0
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "fish", "csh", "tcsh", "ksh"})
-_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
+_LOOPBACK = r"localhost|127(\.\d+){3}|::1"
 
 
 class Placement(NamedTuple):
@@ -185,7 +185,7 @@ def _guess_on_node(world: int, outer: Placement) -> int:
 
 def _master_is_here() -> bool:
     """No other node could reach a master on loopback."""
-    return bool(_LOOPBACK.fullmatch(os.environ.get("MASTER_ADDR", "")))
+    return bool(re.fullmatch(_LOOPBACK, os.environ.get("MASTER_ADDR", "")))
 
 
 def _gpus() -> int:

@@ -6,6 +6,7 @@ spawns, and their descriptors go along.
 
 import contextlib
 import ctypes
+import functools
 import os
 import socket
 import sys
@@ -17,25 +18,36 @@ import numpy as np
 _DESCRIPTORS_A_MESSAGE = 250  # Linux takes 253
 _SHARED_BY_DESCRIPTOR = ("multiprocessing.connection", "multiprocessing.heap")
 _ONLY_BY_DESCENT = ("multiprocessing.synchronize", "multiprocessing.queues", "multiprocessing.sharedctypes")
+_SHARED = (
+    ("sharedctypes", "SynchronizedBase"),
+    ("managers", "BaseProxy"),
+    ("shared_memory", "SharedMemory"),
+    ("shared_memory", "ShareableList"),
+    ("synchronize", "Event"),
+)
+_RAW = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
+_VIEWS = (np.ndarray, memoryview)
 _received: list[int] = []
 
 
 def holds_state(value: Any) -> bool:
     """Whether it shows what other processes do to it, and shows them what this one does."""
-    if type(value).__module__ == "multiprocessing.queues":
-        return True
     if type(value) is np.ndarray:
-        while isinstance(value, np.ndarray | memoryview):
+        while isinstance(value, _VIEWS):
             value = value.base if isinstance(value, np.ndarray) else value.obj
-    return (
-        is_shared_tensor(value)
-        or is_synchronized(value)
-        or _is_raw(value)
-        or _is_a(value, "multiprocessing.managers", "BaseProxy")
-        or _is_a(value, "multiprocessing.shared_memory", "SharedMemory")
-        or _is_a(value, "multiprocessing.shared_memory", "ShareableList")
-        or _is_a(value, "multiprocessing.synchronize", "Event")
-    )
+    cls: Any = type(value)
+    return _may_hold_state(cls) and (_is_shared_class(cls) or is_shared_tensor(value) or _is_raw(value))
+
+
+@functools.lru_cache(1024)
+def _may_hold_state(cls: Any) -> bool:
+    """It is asked of thousands of objects before a first batch."""
+    return _is_shared_class(cls) or issubclass(cls, (*_RAW, getattr(sys.modules.get("torch"), "Tensor", ())))
+
+
+def _is_shared_class(cls: type) -> bool:
+    loaded = (getattr(sys.modules.get(f"multiprocessing.{module}"), name, ()) for module, name in _SHARED)
+    return cls.__module__ == "multiprocessing.queues" or issubclass(cls, tuple(loaded))
 
 
 def is_shared_tensor(value: Any) -> bool:
@@ -53,8 +65,7 @@ def is_synchronized(value: Any) -> bool:
 
 
 def _is_raw(value: Any) -> bool:
-    kinds = ctypes._SimpleCData, ctypes.Array, ctypes.Structure
-    return issubclass(type(value), kinds) and hasattr(value, "_wrapper")
+    return issubclass(type(value), _RAW) and hasattr(value, "_wrapper")
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:

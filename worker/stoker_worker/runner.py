@@ -120,11 +120,12 @@ class Runner:
     def _must_be_redone(self) -> bool:
         """If the callback has drawn from a library that it has only now imported, or the collate has changed
         what its samples share. An iterator cannot go back."""
-        unseeded = self.seeder.missed_draws()
+        unseeded = False
         if self.seeder.outdated:
+            unseeded = self.seeder.missed_draws()
             self.seeder.seed(0)  # which sets twins alike, and all others apart
             self.renew_seeder()
-        spoiled = self._prepared.constants.spoiled_task()
+        spoiled = self._prepared.constants.used and self._prepared.constants.spoiled_task()
         return (unseeded or spoiled) and not self._streams.used and not stopping.asked
 
     def _run(self) -> None:

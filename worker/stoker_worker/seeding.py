@@ -27,6 +27,8 @@ class Seeder:
             everything["torch"] = torch.default_generator
         found: dict[int, tuple[str, generators.Generator, Any]] = {}
         for path, value in holdings.walk(everything | roots):
+            if type(value) in holdings.DATA:
+                continue
             core = generators.core_of(value)
             if id(core) not in found and (generator := generators.of(core)):
                 found[id(core)] = path, generator, core
@@ -47,7 +49,7 @@ class Seeder:
     @property
     def outdated(self) -> bool:
         """Whether a library with a global generator has been imported since it was made."""
-        return any(map(sys.modules.__contains__, self._absent))
+        return not sys.modules.keys().isdisjoint(self._absent)
 
     def missed_draws(self) -> bool:
         """Whether such a library may have been drawn from. It uses up a draw."""

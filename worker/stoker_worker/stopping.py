@@ -35,7 +35,8 @@ def interruptible(keys: Iterable[Any]) -> Iterator[Any]:
     """It runs dry when a stop is asked for, which spares the loops a check for each sample."""
     global _keys
     _keys = iter(keys)
-    check()
+    if asked:  # as `check` does, without a call for each segment
+        raise Stopped
     return _keys
 
 

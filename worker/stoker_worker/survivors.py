@@ -10,7 +10,7 @@ import stat
 import threading
 from typing import Any
 
-from stoker_protocol import origins, syscalls, thread_census
+from stoker_protocol import holdings, origins, syscalls, thread_census
 from stoker_protocol.arguments import show
 from stoker_protocol.messages import Notice
 from stoker_worker import connections, multiprocessing_hooks
@@ -57,7 +57,11 @@ def files_among(held: Held) -> set[int]:
 def broken_among(held: Held) -> Held:
     """The threads and connections that a source brought from the trainer."""
     streams = connections.streams()
-    return [(path, value) for path, value in held if _is_broken(value, streams)]
+    return [
+        (path, value)
+        for path, value in held
+        if type(value) not in holdings.DATA and _is_broken(value, streams)
+    ]
 
 
 def warning_of(broken: Held) -> Notice:
