@@ -119,12 +119,14 @@ def test_memory_and_descriptors_are_level_over_epochs(load, collate):
 
 
 def test_nothing_is_put_in_dev_shm(load):
+    before = mappings("/dev/shm/")  # multiprocessing keeps the heap of an earlier test, and forks inherit it
+    held = {target for _, target in descriptors()}
     loader = load(Indexed(64, row), 8, steps=math.inf)
     kept = list(itertools.islice(loader, 20))
     assert len(kept) == 20
     for pid in [os.getpid(), *descendants()]:
-        assert not mappings("/dev/shm/", pid)
-        assert not [target for _, target in descriptors(pid) if target.startswith("/dev/shm/")]
+        assert not mappings("/dev/shm/", pid) - before
+        assert not {target for _, target in descriptors(pid) if target.startswith("/dev/shm/")} - held
 
 
 def test_a_source_of_any_length_is_shuffled_in_constant_memory(script):

@@ -110,6 +110,25 @@ def test_signals_to_every_process_of_the_job_are_for_the_trainer_alone(script, j
     assert journal.count("handled") == 2 * 7
 
 
+def test_an_executor_survives_many_signals_that_come_at_once(script):
+    run = script("""
+        import signal
+        numbers = [*range(signal.SIGRTMIN + 10, signal.SIGRTMAX), signal.SIGUSR1, signal.SIGUSR2]
+        for number in numbers:
+            signal.signal(number, lambda *_: None)
+
+        def signalled(_):
+            signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+            for number in numbers:
+                signal.raise_signal(number)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+            return 1
+
+        print(*stoker.Loader(stoker.Map([0], signalled), None, workers=1))
+    """)
+    assert run.output() == "1"
+
+
 def test_the_users_own_children_can_be_terminated_and_a_samples_alarm_goes_off(script):
     run = script("""
         import multiprocessing, signal

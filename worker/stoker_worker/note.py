@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from stoker_protocol import shared_memory, signals
 from stoker_protocol.messages import IDLE
+from stoker_worker import job_signals
 
 # Words of a note. TICK changes when a call ends that does not change ROW.
 ROW, TASK, TICK, PID = range(4)
@@ -51,6 +52,7 @@ def dump_stack_on_death(fd: int) -> None:
     """Takes over `fd`. Covers fatal signals, signals.DUMP and `os._exit`."""
     os.lseek(fd, _STACK, os.SEEK_SET)
     faulthandler.enable(fd)
+    job_signals.widen_signal_stack()
     faulthandler.unregister(signals.DUMP)
     faulthandler.register(signals.DUMP, fd, chain=True)
     owner, exit_now = os.getpid(), os._exit
