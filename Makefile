@@ -5,7 +5,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# One process more than there are cores, since many tests wait. tests/suites.py says what each --suite has.
+# One process more than there are cores, since many tests wait. tests/support/suites.py has the suites.
 JOBS ?= $(shell cores=$$(nproc); echo $$((cores < 6 ? cores + 1 : 6)))
 # Other packages' plugins would cost each of those processes seconds.
 PYTEST := $(BIN)/python -m pytest --disable-plugin-autoload -p xdist -p timeout -n $(JOBS) --dist worksteal

@@ -1,5 +1,5 @@
 # What is built for others to install, and the tests of that. Makefile includes it.
-BUILD_INPUTS := pyproject.toml $(wildcard setup.py */stoker_*/*.[ch])
+BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find protocol worker -name '*.[ch]')
 BUILT := build dist docker/wheels docker/rdma/ucx docker/rdma/wheels
 CONDA_CREATE := micromamba create -q -y -c conda-forge -p
 
@@ -18,11 +18,10 @@ test-dist: dist $(VENV)/.has-lint
 	test "$$($(BIN)/cibuildwheel --print-build-identifiers | grep -cE '^cp31[1-4]-manylinux_(x86_64|aarch64)$$')" = 8
 
 # The short suite: what depends on how Python was built, and some use of each dependency.
-SHORT := $(addprefix tests/test_,inline.py launchers.py profile_command.py state_format.py streams.py)
-SHORT += $(addprefix tests/cluster/test_,kubernetes.py security.py shipping.py)
-SHORT += $(addprefix tests/monitoring/test_,top.py trainer_metrics.py)
-SHORT += $(addprefix tests/unit/test_,channel.py compiled.py frames.py)
-SHORT_TORCH := tests/test_torch.py $(addprefix tests/frameworks/test_,dataloader_collation.py dataloader_state.py to_torch.py)
+tests_named = $(foreach name,$1,$(or $(shell find tests -name test_$(name).py),$(error no test_$(name).py)))
+SHORT = $(call tests_named,inline launchers profile_command state_format streams kubernetes security shipping)
+SHORT += $(call tests_named,top trainer_metrics channel compiled frames wire_bytes job_digest seed_paths)
+SHORT_TORCH = $(call tests_named,torch dataloader_collation dataloader_state to_torch)
 CONDA_PYTHON ?= 3.14
 CONDA := build/conda-$(CONDA_PYTHON)
 LOWEST := build/lowest

@@ -22,8 +22,9 @@ from benchmarks.pool import LOOPBACK, PATIENCE_SECONDS
 from benchmarks.runner import Values
 from benchmarks.throughput import WARM_UP, rates, repeat_for, shared_rows
 from benchmarks.trainer import touch, verify
-from stoker_protocol import sockets, wire
-from stoker_protocol.ucx import library
+from stoker_protocol.messages import wire
+from stoker_protocol.net import zmq_sockets
+from stoker_protocol.net.ucx import library
 
 # Left alone, UCX would listen on every interface, and take shared memory.
 UCX_OVER_LOOPBACK = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
@@ -39,7 +40,7 @@ def frames_of(batch: Batch, size: int) -> Iterator[memoryview]:
 
 class Zmq:
     def __init__(self) -> None:
-        self._socket = sockets.new_context().socket(zmq.PAIR)
+        self._socket = zmq_sockets.new_context().socket(zmq.PAIR)
         self._socket.hwm = wire.DATA_WINDOW // wire.DATA_FRAME
         self._socket.linger = 0
         self._socket.rcvtimeo = self._socket.sndtimeo = PATIENCE_SECONDS * 1000

@@ -16,10 +16,10 @@ FILE = "metered"
 
 def main() -> int:
     from stoker import cli
-    from stoker_worker.server import Server
-    from stoker_worker.service import readings
+    from stoker_worker.server.core import Server
+    from stoker_worker.service import metrics
     from stoker_worker.service.health import Health
-    from stoker_worker.service.ledger import Account, Ledger
+    from stoker_worker.service.usage import Account, Usage
 
     Path(FILE).write_bytes(bytes(8))
     with open(FILE, "r+b") as file:
@@ -38,9 +38,9 @@ def main() -> int:
 
     for owner, names in {
         Account: ["done", "pulse"],
-        Ledger: ["tick"],
+        Usage: ["tick"],
         Server: ["running"],
-        readings: ["take"],
+        metrics: ["take"],
         Health: ["get_request", "process_request", "process_request_thread"],
     }.items():
         for name in names:

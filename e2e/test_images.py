@@ -52,9 +52,9 @@ def test_the_main_job_runs_on_the_compiled_loops(elsewhere, job, name):
     assert "images: 120, skipped: 0" in output
 
     prefix, kept = IMAGES[name]
-    assert shell("python3 -c 'import stoker.receiver.remote.k8s_api as it; print(it.__file__)'").startswith(
-        prefix
-    )
+    assert shell(
+        "python3 -c 'import stoker.receiver.remote.discovery.k8s_api as it; print(it.__file__)'"
+    ).startswith(prefix)
     assert shell("command -v dumb-init").startswith(prefix)
     assert not shell("find /usr /opt -name cc1 -o -name gcc -type l -o -name cc -type l")
     if kept:

@@ -69,7 +69,7 @@ def nothing_left_behind(request, receiver_keeper):
         if request.node.get_closest_marker("own_receiver"):
             receiver_keeper.let_go()
         else:
-            patch.setattr("stoker.runtime.acquire", receiver_keeper.acquire)
+            patch.setattr("stoker.launch.receiver_handle.acquire", receiver_keeper.acquire)
         before = leftovers.holdings(receiver_keeper)
         yield
     # The traceback of a failed test keeps its batches alive.

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks import sources
 from benchmarks.race import collates
 from benchmarks.race.sources import Features, NiceJpeg, Paths, Tokens, Volumes
-from stoker_protocol import machine
+from stoker_protocol.system import machine
 
 RATE, STALL, FIRST_BATCH = "samples/s", "stall, s", "first batch, s"
 

@@ -1,9 +1,9 @@
 """Simulated: 1,000 trainers on 2,000 workers, with skewed samples, mixed jobs and 5% of pods lost a minute.
 
-The product's scheduler, router, roster and queue run on a simulated clock, with costs that are first measured
-on a real worker. Smaller pools with as many trainers for each worker show what grows with the pool. "Busy"
-counts only results that were used. "Independent of the pool's size" is taken as within 10% of the smallest
-pool's figure. docs/scale.md has the model. It is seeded, so it runs once.
+The product's scheduler, router, job placement and queue run on a simulated clock, with costs that are first
+measured on a real worker. Smaller pools with as many trainers for each worker show what grows with the pool.
+"Busy" counts only results that were used. "Independent of the pool's size" is taken as within 10% of the
+smallest pool's figure. benchmarks/README.md has the model. It is seeded, so it runs once.
 """
 
 from dataclasses import asdict

@@ -15,7 +15,7 @@ from benchmarks.report import Figure, Target
 from benchmarks.runner import Runner, UnavailableError, Values
 from benchmarks.throughput import WARM_UP, rates, repeat_for
 from benchmarks.trainer import touch, verify
-from stoker_protocol.ucx import devices
+from stoker_protocol.net.ucx import devices
 
 BATCH_SIZE = 256
 _FIRST_BATCHES = 16  # which fill the rings' pages

@@ -6,8 +6,8 @@ Each worker has one executor. UCX's TCP is measured too where the ucx extra is i
 from benchmarks.report import Figure, Target
 from benchmarks.rows import transports
 from benchmarks.runner import Runner, UnavailableError, Values
-from stoker_protocol import machine
-from stoker_protocol.ucx import devices
+from stoker_protocol.net.ucx import devices
+from stoker_protocol.system import machine
 
 CORES = 16
 WORKERS = 8

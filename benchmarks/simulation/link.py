@@ -5,19 +5,20 @@ from typing import TYPE_CHECKING
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.scenario import Costs
 from benchmarks.simulation.worker import Worker
-from stoker.receiver.remote.pod import LOST_SECONDS, QUIET_SECONDS, Pod
-from stoker_protocol import wire
-from stoker_protocol.messages import Done, Task
+from stoker.receiver.remote.remote_worker import LOST_SECONDS, QUIET_SECONDS, RemoteWorker
+from stoker_protocol.messages import wire
+from stoker_protocol.messages.tasks import Done, Task
+from stoker_protocol.version import RELEASE
 
 if TYPE_CHECKING:
     from benchmarks.simulation.trainer import Trainer
 
 
-class Link(Pod):
-    """To the roster it is a pod. No address is used twice, so one that is down stays down."""
+class Link(RemoteWorker):
+    """To the job placement it is a RemoteWorker. No address is used twice, so one that is down stays down."""
 
     def __init__(self, clock: Clock, costs: Costs, trainer: "Trainer", worker: Worker) -> None:
-        self.place = worker.place
+        self.endpoint = worker.endpoint
         self.job = trainer.rank.job
         self.welcome = self.problem = None
         self.quiet = self.draining = self.direct = False
@@ -55,7 +56,7 @@ class Link(Pod):
 
     def _up(self) -> None:
         if self._worker.alive and not self._closed:
-            self.welcome = wire.Welcome(1, wire.RELEASE, "", self.place.host, self._worker.executors)
+            self.welcome = wire.Welcome(1, RELEASE, "", self.endpoint.host, self._worker.executors)
             self._trainer.changed(self)
 
     def _fall_quiet(self) -> None:

@@ -17,7 +17,7 @@ from benchmarks.pool import LOOPBACK, Pool, address_of
 from benchmarks.simulation.scenario import Costs, Rank, Scenario
 from benchmarks.simulation.source import Scripted
 from benchmarks.tree import cpu_seconds
-from stoker_protocol import wire
+from stoker_protocol.messages import wire
 
 _NAP_SECONDS = 0.002
 _CONNECTIONS = 16

@@ -1,4 +1,4 @@
-"""A trainer: the product's scheduler, router and roster, joined as a fleet and an intake join them."""
+"""A trainer: the product's scheduler, router and job placement, joined as a fleet and an intake join them."""
 
 from collections import deque
 from types import SimpleNamespace
@@ -8,15 +8,15 @@ from benchmarks.simulation.clock import Thread
 from benchmarks.simulation.link import Link
 from benchmarks.simulation.scenario import Rank
 from stoker.receiver.messages import Cursor, Delivery, Settings
-from stoker.receiver.plans import Counted
-from stoker.receiver.remote.roster import Roster
+from stoker.receiver.remote.job_placement import JobPlacement
 from stoker.receiver.remote.router import Router
-from stoker.receiver.scheduler import Scheduler
-from stoker_protocol import wire
-from stoker_protocol.addresses import Place
-from stoker_protocol.messages import Done, Kind, Manifest, Ready, SourceInfo
-from stoker_protocol.orders import Recipe
-from stoker_protocol.ring import Ring
+from stoker.receiver.scheduling.plans import Counted
+from stoker.receiver.scheduling.scheduler import Scheduler
+from stoker_protocol.messages import wire
+from stoker_protocol.messages.orders import Recipe
+from stoker_protocol.messages.tasks import Done, Kind, Manifest, Ready, SourceInfo
+from stoker_protocol.net.addresses import Endpoint
+from stoker_protocol.ring.allocator import Allocator
 
 if TYPE_CHECKING:
     from benchmarks.simulation.world import World
@@ -28,26 +28,28 @@ _LOOK_UP_TICKS = 8  # as for dns://
 
 
 class Trainer:
-    """To the roster it is also the tenant, and the members of the cluster."""
+    """To the job placement it is also the feeds' owner, and the worker set."""
 
     ever_up = True
 
     def __init__(self, world: "World", rank: Rank) -> None:
         self.rank = rank
-        self.parcel = SimpleNamespace(manifest=Manifest(rank.job.name, {"source": rank.job.name}, {}, {}, {}))
-        self.places: list[Place] = []
-        self.pods: dict[Place, Link] = {}
+        self.snapshot = SimpleNamespace(
+            manifest=Manifest(rank.job.name, {"source": rank.job.name}, {}, {}, {})
+        )
+        self.endpoints: list[Endpoint] = []
+        self.workers: dict[Endpoint, Link] = {}
         self.scheduler: Scheduler | None = None
         self.router = Router()
         clock = self._clock = world.clock
-        self.roster = Roster(clock, self, self, rank.rank, Link.open, self._tell, lambda: clock.now)
+        self.placement = JobPlacement(clock, self, self, rank.rank, Link.open, self._tell, lambda: clock.now)
         self.thread = Thread()
         self.worked = 0.0  # executors' seconds, in results that counted
         self.wasted = 0.0  # in those that did not
         self.waited = 0.0
         self.batches = self.most_pods = 0
         self._world = world
-        self._chosen: list[Place] = []
+        self._chosen: list[Endpoint] = []
         self._deliveries: deque[Delivery] = deque()
         self._waiting_since: float | None = rank.starts_at
         self._watching = False
@@ -60,23 +62,25 @@ class Trainer:
         return self.waited + (0.0 if self._waiting_since is None else self._clock.now - self._waiting_since)
 
     def changed(self, link: Link | None) -> None:
-        roster, router = self.roster, self.router
-        if link in roster.leases and roster.leases[link].welcome is not link.welcome:
-            del roster.leases[link]
+        placement, router = self.placement, self.router
+        if link in placement.jobs and placement.jobs[link].welcome is not link.welcome:
+            del placement.jobs[link]
             router.remove(link)
-        chosen = set(roster.chosen(self.places))
-        for each in roster.leases:
+        chosen = set(placement.chosen(self.endpoints))
+        for each in placement.jobs:
             router.set_quiet(each, each.quiet)
-            router.set_draining(each, each.place not in chosen)
-        roster.open_where_due()
+            router.set_draining(each, each.endpoint not in chosen)
+        placement.open_where_due()
         self._advance()
 
     def ready(self, link: Link) -> None:
-        self.roster.ready(link, Ready(_INFO))
+        self.placement.ready(link, Ready(_INFO))
         self.router.add(link, link.welcome.executors, direct=False)
         if self.scheduler is None:
             settings = _settings(self.rank)
-            self.scheduler = Scheduler(0, settings, Counted(settings, _INFO), Ring(MEMORY), splittable=True)
+            self.scheduler = Scheduler(
+                0, settings, Counted(settings, _INFO), Allocator(MEMORY), splittable=True
+            )
             self.scheduler.seek(1, Cursor())
         self.changed(None)
 
@@ -105,7 +109,7 @@ class Trainer:
         assignments, abandoned = router.route(now)
         assert not abandoned, "only direct pods and held samples lead to that"
         for each in assignments:
-            each.pod.submit(each.task, self.thread.spend(now, self._world.costs.receiver))
+            each.handle.submit(each.task, self.thread.spend(now, self._world.costs.receiver))
         self._deliveries += deliveries
         if deliveries and self._waiting_since is not None:
             self.waited, self._waiting_since = self.waiting, None
@@ -136,28 +140,28 @@ class Trainer:
         self._clock.later(_TICK_SECONDS, self._tick)
         if not self._ticks % _LOOK_UP_TICKS:
             listed, reach = self._world.listed, self.rank.reach
-            self.places = listed[reach] if reach else listed
+            self.endpoints = listed[reach] if reach else listed
         self._ticks += 1
-        pings = _TICK_SECONDS / wire.PING_SECONDS * len(self.pods)
+        pings = _TICK_SECONDS / wire.PING_SECONDS * len(self.workers)
         self.thread.spend(self._clock.now, pings * self._world.costs.message)
-        self.roster.resize(self.scheduler, self.router)
-        chosen = self.roster.chosen(self.places)
-        if chosen == self._chosen and len(self.pods) == len(chosen):
+        self.placement.resize(self.scheduler and self.scheduler.workload, self.router.capacity()[0])
+        chosen = self.placement.chosen(self.endpoints)
+        if chosen == self._chosen and len(self.workers) == len(chosen):
             if not self._ticks % 4:
                 self._advance()
             return
         self._chosen, world = chosen, self._world
-        for place in sorted(self.pods.keys() - chosen):
-            if not self.router.owes(self.pods[place]):
-                self.pods.pop(place).close()
-        for place in chosen:
-            if place not in self.pods:
-                self.pods[place] = Link(self._clock, world.costs, self, world.workers[place])
-        self.most_pods = max(self.most_pods, len(self.pods))
+        for endpoint in sorted(self.workers.keys() - chosen):
+            if not self.router.owes(self.workers[endpoint]):
+                self.workers.pop(endpoint).close()
+        for endpoint in chosen:
+            if endpoint not in self.workers:
+                self.workers[endpoint] = Link(self._clock, world.costs, self, world.workers[endpoint])
+        self.most_pods = max(self.most_pods, len(self.workers))
         self.changed(None)
 
     def _tell(self, report: object) -> None:
-        raise AssertionError(f"the roster says {report}")
+        raise AssertionError(f"the job placement says {report}")
 
 
 def _settings(rank: Rank) -> Settings:

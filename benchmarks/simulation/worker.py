@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from benchmarks.simulation.clock import Clock, Thread
 from benchmarks.simulation.scenario import Costs, Job, Scenario
 from benchmarks.simulation.source import ROW_BYTES
-from stoker_protocol import wire
-from stoker_protocol.addresses import Place
-from stoker_protocol.messages import Done, Form, Layout, Task
-from stoker_worker.queue import PATIENCE_SECONDS, Queue
+from stoker_protocol.messages import wire
+from stoker_protocol.messages.tasks import Done, Form, Layout, Task
+from stoker_protocol.net.addresses import Endpoint
+from stoker_worker.server.fair_queue import PATIENCE_SECONDS, FairQueue
 
 if TYPE_CHECKING:
     from benchmarks.simulation.link import Link
@@ -30,10 +30,10 @@ class _Work:
 
 
 class Worker:
-    def __init__(self, clock: Clock, costs: Costs, scenario: Scenario, place: Place) -> None:
-        self.place = place
+    def __init__(self, clock: Clock, costs: Costs, scenario: Scenario, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
         self.executors = scenario.executors
-        self.queue = Queue()
+        self.queue = FairQueue()
         self.thread = Thread()
         self.links: dict[int, Link] = {}  # by feed
         self.ready_at: dict[Job, float] = {}

@@ -11,7 +11,7 @@ from benchmarks.simulation.scenario import Costs, Scenario
 from benchmarks.simulation.trainer import Trainer
 from benchmarks.simulation.weighing import weigh
 from benchmarks.simulation.worker import Worker
-from stoker_protocol.addresses import Place
+from stoker_protocol.net.addresses import Endpoint
 
 # How long a lost pod is still listed, and until its replacement is.
 REPLACE_SECONDS = 10.0
@@ -22,8 +22,8 @@ class World:
     def __init__(self, scenario: Scenario, costs: Costs) -> None:
         self.clock = Clock()
         self.costs = costs
-        self.workers: dict[Place, Worker] = {}  # the dead too
-        self.listed: list[Place] = []  # replaced, never changed
+        self.workers: dict[Endpoint, Worker] = {}  # the dead too
+        self.listed: list[Endpoint] = []  # replaced, never changed
         self.lost = 0
         self.rates: list[float] = []  # each trainer's samples a second, once it has run
         self._scenario = scenario
@@ -43,7 +43,7 @@ class World:
         before = [(each.batches, each.waiting) for each in self.trainers]
         for each in self.trainers:
             each.worked = each.wasted = each.thread.used = 0.0
-            each.most_pods = len(each.pods)
+            each.most_pods = len(each.workers)
         self._run_until(scenario.warm_up + scenario.seconds)
         self.rates = [
             (each.batches - batches) * each.rank.job.batch_size / scenario.seconds
@@ -85,11 +85,11 @@ class World:
     def _footprints(self) -> dict[str, float]:
         trainers, workers, seconds = self.trainers, self._alive, self._scenario.seconds
         kept = [
-            weigh(each.scheduler, each.router, each.roster, without=[each.places])
+            weigh(each.scheduler, each.router, each.placement, without=[each.endpoints])
             for each in trainers[:: max(1, len(trainers) // _WEIGHED)]
         ]
         return {
-            "trainer connections": statistics.mean(len(each.pods) for each in trainers),
+            "trainer connections": statistics.mean(len(each.workers) for each in trainers),
             "most trainer connections": max(each.most_pods for each in trainers),
             "worker connections": statistics.mean(len(each.links) for each in workers),
             "most worker connections": max(len(each.links) for each in workers),
@@ -105,12 +105,12 @@ class World:
         self._offered += (self.clock.now - self._offered_at) * len(self._alive) * self._scenario.executors
         self._offered_at = self.clock.now
 
-    def _start_worker(self) -> Place:
+    def _start_worker(self) -> Endpoint:
         self._count_offered()
-        place = Place("10." + ".".join(map(str, len(self.workers).to_bytes(3))), 7070)
-        self.workers[place] = Worker(self.clock, self.costs, self._scenario, place)
-        self._alive.append(self.workers[place])
-        return place
+        endpoint = Endpoint("10." + ".".join(map(str, len(self.workers).to_bytes(3))), 7070)
+        self.workers[endpoint] = Worker(self.clock, self.costs, self._scenario, endpoint)
+        self._alive.append(self.workers[endpoint])
+        return endpoint
 
     def _between_losses(self) -> float:
         return 60 / (self._scenario.loss_per_minute * self._scenario.workers)
@@ -124,10 +124,10 @@ class World:
         self.lost += 1
         for link in list(worker.links.values()):
             link.worker_died(silently=self.lost % 2 == 0)
-        self.clock.later(REPLACE_SECONDS, self._replace, worker.place)
+        self.clock.later(REPLACE_SECONDS, self._replace, worker.endpoint)
 
-    def _replace(self, lost: Place) -> None:
-        self.listed = [place for place in self.listed if place != lost] + [self._start_worker()]
+    def _replace(self, lost: Endpoint) -> None:
+        self.listed = [endpoint for endpoint in self.listed if endpoint != lost] + [self._start_worker()]
 
 
 def _ratio(values: list[float]) -> float:

@@ -11,8 +11,8 @@ import numpy as np
 import stoker
 from benchmarks.soak import sources
 from benchmarks.soak.sources import LENGTH, STREAMS, Maker, Sample
-from stoker_protocol.permutation import shuffled
-from stoker_protocol.seeds import derive
+from stoker_protocol.determinism.permutation import shuffled
+from stoker_protocol.determinism.seeds import derive
 
 BATCH_SIZE = 8  # up to 16, each sample is a segment of its own
 

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from stoker_protocol.ucx import library
+from stoker_protocol.net.ucx import library
 
 MODULES = ("libuct_ib.so", "libuct_ib_mlx5.so", "libuct_rdmacm.so", "libibverbs.so")
 

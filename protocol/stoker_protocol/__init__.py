@@ -1,4 +1,5 @@
-"""What the trainer's side and the worker's side share. Private: use `stoker`.
+"""What the trainer's side and the worker's side share, so any process may run it. Private: use `stoker`.
 
-This file imports nothing, so that the receiver and the server start without NumPy.
+It imports neither `stoker` nor `stoker_worker`. The modules at this level are the kinds of source and the
+forms of a batch. Their names travel in pickles, so they do not move.
 """

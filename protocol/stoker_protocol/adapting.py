@@ -1,10 +1,16 @@
-"""For adapters, which make a loader behave exactly as another library's does."""
+"""The hooks that executors and the reader heed for adapters. Adapters get them from `stoker.extension`."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-# The lowest that no other living executor of the job had when this one was forked.
-executor_number = 0
-executors_lost = 0  # of the job's, by then
+
+class _ThisExecutor:
+    number = 0  # the lowest that no other living executor of the job had when this one was forked
+    lost_before = 0  # of the job's executors, by then
+
+
+this_executor = _ThisExecutor()
 
 
 class Adapter:
@@ -22,6 +28,12 @@ class Adapter:
         return []
 
 
+class AdaptedSampler:
+    """A sampler whose keys are drawn as the other library would draw them."""
+
+    on_demand: bool  # no key is drawn before its batch is asked for, so a lap's end comes unannounced
+
+
 class Verbatim:
     """A finished batch. It is packed as it is: tensors stay tensors, and arrays stay arrays."""
 
@@ -37,3 +49,11 @@ class LikeStack:
 
     def stacks(self, sample: Any) -> bool:
         raise NotImplementedError
+
+
+@dataclass
+class WithRunner:
+    """What a Factory returns if its job brings a runner of its own, as a profiled one does."""
+
+    source: Any
+    make_runner: Callable[[memoryview], Any]

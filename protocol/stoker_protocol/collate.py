@@ -12,7 +12,7 @@ import numpy as np
 from stoker_protocol.arguments import show
 from stoker_protocol.arrays import SCALAR_DTYPES, Array, integers, is_numpy_scalar
 from stoker_protocol.packing import Pending
-from stoker_protocol.plain import numbers_in
+from stoker_protocol.plain_types import numbers_in
 from stoker_protocol.tree import Node, build, node_of, split
 
 try:

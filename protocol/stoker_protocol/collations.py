@@ -9,7 +9,7 @@ from stoker_protocol import arguments
 from stoker_protocol.arguments import show
 from stoker_protocol.collate import Mismatch, Padding, collate
 from stoker_protocol.packing import Packed, unpack
-from stoker_protocol.plain import plain
+from stoker_protocol.plain_types import plain
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import traceback
 from types import TracebackType
 
-from stoker_protocol.messages import Fault
+from stoker_protocol.messages.tasks import Fault
 from stoker_protocol.packing import pack, unpack
 
 _MAX_TEXT = 32 << 10

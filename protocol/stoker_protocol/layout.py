@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker_protocol.arrays import SCALAR_DTYPES, Array, is_numpy_scalar
-from stoker_protocol.messages import Layout, aligned
+from stoker_protocol.messages.tasks import Layout, aligned
 from stoker_protocol.packing import pack, unpack
 from stoker_protocol.tree import Tree, flatten, unflatten
 

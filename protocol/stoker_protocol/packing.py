@@ -18,7 +18,7 @@ import numpy as np
 
 from stoker_protocol import classes, lazy_images
 from stoker_protocol.arrays import Array, as_array, as_tensor, is_tensor
-from stoker_protocol.messages import ALIGNMENT, aligned
+from stoker_protocol.messages.tasks import ALIGNMENT, aligned
 
 _HEADER = struct.Struct("<QQ")
 

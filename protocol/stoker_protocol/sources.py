@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from stoker_protocol import arguments
 from stoker_protocol.adapting import Adapter
+from stoker_protocol.inspection.traits import is_generator_function, is_iterable, takes_whole_batches
 from stoker_protocol.limits import MAX_STREAMS
-from stoker_protocol.messages import Kind, SourceInfo
-from stoker_protocol.traits import is_generator_function, is_iterable, takes_whole_batches
+from stoker_protocol.messages.tasks import Kind, SourceInfo
 
 COLLATES = ("stack", "pad", "list", "concat")
 

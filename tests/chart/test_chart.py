@@ -12,7 +12,7 @@ import yaml
 
 import stoker
 from stoker.cli import worker
-from stoker_protocol import addresses
+from stoker_protocol.net import addresses
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts/stoker"

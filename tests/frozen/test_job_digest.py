@@ -1,9 +1,15 @@
-"""A job has the digest that it had in release 0.1, so an upgrade leaves warm and preloaded jobs warm."""
+"""A job has the digest that it had in release 0.1, so an upgrade leaves jobs and their caches warm."""
+
+from unittest.mock import Mock
 
 import pytest
 from workers import TOKEN, long_lived
 
 import stoker
+from stoker.receiver.embedded import EmbeddedWorker
+from stoker.receiver.remote.remote_worker import RemoteWorker
+from stoker.receiver.scheduling.homes import Homes
+from stoker_protocol.net.addresses import Endpoint
 
 # The pickles of these hold only names and plain values, so they are the same on every Python.
 JOBS = {
@@ -47,3 +53,18 @@ def test_the_digest_is_as_released(worker, name):
         (job,) = cluster.workers()[0].jobs
         cluster.evict(source, **options)
     assert job.digest == DIGESTS[name]
+
+
+def test_homes_have_the_names_that_trainers_of_all_releases_hash():
+    worker = RemoteWorker(Mock(), Endpoint("10.0.0.1", 7070), Mock(tokens=("a",)), Mock())
+    assert (worker.home, EmbeddedWorker.home) == ("worker tcp://10.0.0.1:7070", "this machine")
+    homes = Homes()
+    homes.set([worker.home, EmbeddedWorker.home])
+    assert [homes.of_bucket(bucket) == worker.home for bucket in range(6)] == [
+        False,
+        True,
+        False,
+        True,
+        True,
+        False,
+    ]

@@ -201,7 +201,7 @@ def case_polars():
 
 
 def case_a_fork_that_waits_for_lost_threads():
-    stoker.feed.LONG_WAIT = 0.5
+    stoker.reading.feed.LONG_WAIT = 0.5
     dataset = grouped_by_polars()
     dataset[0]
     with stoker.Loader(dataset, start="fork", workers=1) as loader:

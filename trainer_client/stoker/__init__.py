@@ -18,7 +18,7 @@ from stoker_protocol.errors import (
 )
 from stoker_protocol.randomness import rng
 from stoker_protocol.sources import BatchInfo, Cached, Callback, Factory, Map, SampleInfo, Streams
-from stoker_protocol.wire import RELEASE
+from stoker_protocol.version import RELEASE
 
 if TYPE_CHECKING:
     from stoker.profiling import profile

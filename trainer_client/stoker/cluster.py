@@ -14,15 +14,18 @@ from typing import Any, Literal, NoReturn, Self
 
 from msgspec.structs import asdict
 
-from stoker import reports, runtime, start_method
+from stoker.launch import receiver_handle, start_method
+from stoker.launch.cluster_options import ClusterOptions, check_cluster
+from stoker.launch.snapshot import JobPlan
 from stoker.logs import log
-from stoker.receiver.messages import Answer, Errand, OpenCluster
-from stoker.snapshot import JobPlan
-from stoker.target import Target, target_of
-from stoker_protocol import addresses, arguments, signals, sources
-from stoker_protocol.channel import Hangup
+from stoker.receiver.messages import AdminRequest, Answer, OpenCluster
+from stoker.reporting import error_text
+from stoker_protocol import arguments, sources
 from stoker_protocol.errors import ClusterError
-from stoker_protocol.messages import Notice
+from stoker_protocol.messages.tasks import Notice
+from stoker_protocol.net import addresses
+from stoker_protocol.system import signals
+from stoker_protocol.system.channel import Hangup
 
 _LONG_WAIT_SECONDS = 10.0
 
@@ -77,9 +80,9 @@ def connect(
     if address is None and not (address := os.environ.get("STOKER_ADDRESS")):
         raise ValueError("address is missing, and STOKER_ADDRESS is not set")
     given = {"token": token, "transport": transport, "encrypt": encrypt, "ship": ship, "timeout": timeout}
-    cluster = Cluster(target_of("address", address, outage_timeout=outage_timeout, **given))  # type: ignore[arg-type]
+    cluster = Cluster(check_cluster("address", address, outage_timeout=outage_timeout, **given))  # type: ignore[arg-type]
     try:
-        cluster._errand("connect")
+        cluster._request("connect")
     except BaseException:
         cluster.close()
         raise
@@ -89,26 +92,26 @@ def connect(
 class Cluster:
     """Workers on other machines, for `Loader(cluster=...)`. Get one from `connect`."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, options: ClusterOptions) -> None:
+        self._options = options
         self._lock = threading.RLock()
         self._ids = itertools.count(1)
         self._owner = os.getpid()
-        with runtime.lock:
-            self._receiver = runtime.acquire()
+        with receiver_handle.lock:
+            self._receiver = receiver_handle.acquire()
             self._id = self._receiver.new_id()
             self._channel = self._receiver.open_channel(
-                OpenCluster(self._id, target.settings), Answer | Notice
+                OpenCluster(self._id, options.settings), Answer | Notice
             )
         self._finalizer = weakref.finalize(self, _close, self._owner, self._channel, self._receiver)
 
     @property
     def address(self) -> str:
-        return addresses.shown(self._target.settings.address)
+        return addresses.shown(self._options.settings.address)
 
     def workers(self) -> list[WorkerInfo]:
         """Those that answer, by address."""
-        return workers_in(self._errand("workers"))
+        return workers_in(self._request("workers"))
 
     def warm(
         self,
@@ -120,7 +123,7 @@ class Cluster:
         env: Mapping[str, str] | None = None,
     ) -> None:
         """Sets the job up on every worker that answers, and waits. The arguments are a Loader's."""
-        self._errand_with_job("warm", source, key, collate, worker_init, env)
+        self._request_with_job("warm", source, key, collate, worker_init, env)
 
     def evict(
         self,
@@ -132,8 +135,8 @@ class Cluster:
         env: Mapping[str, str] | None = None,
     ) -> int:
         """Drops the job, and returns how many workers had it. Loaders that use it go on."""
-        answer = self._errand_with_job("evict", source, key, collate, worker_init, env)
-        return sum(pod.status.evicted for pod in answer.pods)
+        answer = self._request_with_job("evict", source, key, collate, worker_init, env)
+        return sum(worker.status.evicted for worker in answer.workers)
 
     def close(self) -> None:
         """Loaders that were made from it go on until they are closed."""
@@ -151,38 +154,38 @@ class Cluster:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a stoker.Cluster cannot be pickled or copied, since it holds the token")
 
-    def _open_target(self) -> Target:
+    def _open_options(self) -> ClusterOptions:
         if not self._finalizer.alive:
             raise ClusterError(f"the cluster {self.address} is closed")
-        return self._target
+        return self._options
 
-    def _errand_with_job(
+    def _request_with_job(
         self, verb: str, source: Any, key: Any, collate: Any, worker_init: Any, env: Any
     ) -> Answer:
         if not isinstance(source, sources.Factory):
             sources.describe(source, measure=False)
         job = sources.job_of(source, collate, worker_init, env)
         key, name = None if key is None else arguments.text("key", key), sources.name_of(source)
-        with runtime.lock:
-            plan = JobPlan(job, key, start_method.choose("cluster", job), name, self._open_target().ship)
+        with receiver_handle.lock:
+            plan = JobPlan(job, key, start_method.choose("cluster", job), name, self._open_options().ship)
             handle = self._receiver.job_for(plan, fresh=False)
         try:
-            return self._errand(verb, handle.id, name)
+            return self._request(verb, handle.id, name)
         finally:
             self._receiver.release_job(handle)
 
-    def _errand(self, verb: str, job: int | None = None, name: str = "") -> Answer:
+    def _request(self, verb: str, job: int | None = None, name: str = "") -> Answer:
         with self._lock:
-            self._open_target()
+            self._open_options()
             if os.getpid() != self._owner:
                 raise ClusterError(
                     f"the cluster {self.address} belongs to the process that connected, not to a fork"
                 )
-            errand = Errand(self._id, next(self._ids), verb, job)
+            request = AdminRequest(self._id, next(self._ids), verb, job)
             poller, started = select.poll(), time.monotonic()
             poller.register(self._channel, select.POLLIN)
             with contextlib.suppress(Hangup, OSError):
-                self._receiver.send(errand)  # behind its job, on the control channel
+                self._receiver.send(request)  # behind its job, on the control channel
                 while True:
                     if not poller.poll(1000 * max(_LONG_WAIT_SECONDS, time.monotonic() - started)):
                         what = "set-up on the workers" if verb == "warm" else "the workers"
@@ -195,32 +198,39 @@ class Cluster:
                     for message in self._channel.receive()[0]:
                         if isinstance(message, Notice):
                             log(message.level, name, message.text)
-                        elif message.id == errand.id and message.failure:
-                            raise reports.error_of(name, message.failure, None)
-                        elif message.id == errand.id:
+                        elif message.id == request.id and message.failure:
+                            raise error_text.error_of(name, message.failure, None)
+                        elif message.id == request.id:
                             return message  # type: ignore[no-any-return]
             raise ClusterError(
                 f"the cluster {self.address} was closed, or its receiver process has died: connect again"
             )
 
 
+def options_of(name: str, cluster: Any, **for_an_address: Any) -> ClusterOptions:
+    """Of a Cluster or an address. `name` is what that was called."""
+    if isinstance(cluster, Cluster):
+        return cluster._open_options()
+    return check_cluster(name, cluster, **for_an_address)
+
+
 def workers_in(answer: Answer) -> list[WorkerInfo]:
     return [
         WorkerInfo(
-            address=pod.address,
-            name=pod.welcome.name,
-            version=pod.welcome.release,
-            python=pod.welcome.python,
-            executors=pod.welcome.executors,
-            draining=pod.draining,
-            jobs=[JobInfo(**asdict(job)) for job in pod.status.jobs],
-            compiled=pod.welcome.compiled,
+            address=worker.address,
+            name=worker.welcome.name,
+            version=worker.welcome.release,
+            python=worker.welcome.python,
+            executors=worker.welcome.executors,
+            draining=worker.draining,
+            jobs=[JobInfo(**asdict(job)) for job in worker.status.jobs],
+            compiled=worker.welcome.compiled,
         )
-        for pod in sorted(answer.pods, key=lambda pod: pod.address)
+        for worker in sorted(answer.workers, key=lambda worker: worker.address)
     ]
 
 
-def _close(owner: int, channel: Any, receiver: runtime.Receiver) -> None:
+def _close(owner: int, channel: Any, receiver: receiver_handle.ReceiverHandle) -> None:
     if os.getpid() == owner:
         with signals.deferred():
             channel.hang_up()

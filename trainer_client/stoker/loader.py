@@ -2,14 +2,15 @@
 
 import math
 import time
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
-from stoker import company
 from stoker.cluster import Cluster
-from stoker.options import Options
-from stoker.reader import END, Reader, Undo
+from stoker.reading import share_warning
+from stoker.reading.options import checked
+from stoker.reading.reader import Reader, Undo
 from stoker_protocol import arguments
 
 if TYPE_CHECKING:
@@ -85,37 +86,23 @@ class Loader:
         share: bool = False,
     ) -> None:
         given = {argument: value for argument, value in locals().items() if argument != "self"}
-        self._reader = Reader(Options(**given))
+        self._reader = Reader(checked(types.SimpleNamespace(**given)))
         self._finalizer = weakref.finalize(self, self._reader.close)
-        self._live: weakref.ref[_Iterator] | None = None
-        self._moved = False  # by set_epoch or load_state_dict, since the live iterator began
-        self._prefetching = False
-        self._iterated = False
-        company.join(self._reader)
+        share_warning.join(self._reader)
 
     @property
     def epoch(self) -> int:
         """The epoch being iterated, or the one chosen by `set_epoch` or `load_state_dict`."""
-        return self._reader.progress.epoch
+        return self._reader.epoch
 
     def __iter__(self) -> Iterator[Any]:
         """Begins the next epoch if the last iterator yielded a batch, and ends that iterator."""
-        with self._reader.lock:
-            self._reader.check()
-            self._reader.follow_launcher()
-            if not self._iterated:
-                self._iterated = True
-                company.warn_if_alone(self._reader)
-            iterator = _Iterator(self)
-            self._live, self._moved, self._prefetching = weakref.ref(iterator), False, True
-            self._reader.begin()
-            return iterator
+        self._reader.begin(iterator := _Iterator(self))
+        share_warning.warn_if_alone(self._reader)
+        return iterator
 
     def __len__(self) -> int:
         """Batches an epoch on this rank. Waits for set-up if only set-up can tell."""
-        if not self._reader.feed.closed and self._reader.options.for_new_rank():
-            with self._reader.lock:
-                self._reader.follow_launcher()
         return self._reader.length()
 
     def __bool__(self) -> bool:
@@ -124,22 +111,11 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `iter()` start this epoch, or go on from a restored position in it."""
-        epoch = arguments.integer("epoch", epoch, 0)
-        reader = self._reader
-        with reader.lock:
-            reader.check()
-            if (sampler := reader.options.sampler_with_epochs()) is not None:
-                sampler.set_epoch(epoch)
-            self._moved = not reader.progress.used
-            reader.progress.set_epoch(epoch)
-            self._aim_ahead()
+        self._reader.set_epoch(arguments.integer("epoch", epoch, 0))
 
     def start_async_prefetch(self) -> None:
         """Starts making batches, and returns at once. With a sampler, batches start at `iter()`."""
-        with self._reader.lock:
-            self._reader.check()
-            self._prefetching = True
-            self._aim_ahead()
+        self._reader.prefetch()
 
     def block_till_ready_async_prefetch(self, timeout: float | None = None) -> None:
         """Waits for set-up and the first batch, or for `prefetch` batches if you set that.
@@ -147,17 +123,7 @@ class Loader:
         Raises TimeoutError after `timeout` seconds; prefetch goes on.
         """
         seconds = math.inf if timeout is None else arguments.seconds("timeout", timeout, zero=True)
-        deadline = time.monotonic() + seconds
-        reader = self._reader
-        with reader.lock:
-            self.start_async_prefetch()
-            reader.feed.wait_for_set_up(deadline)
-            iterating = self._iterating()
-            place = reader.progress.place if iterating else reader.progress.upcoming()
-            if not reader.options.inline and not place.over and (iterating or not reader.options.sampled):
-                reader.aim(place)
-                reader.feed.wait_for_batches(reader.options.prefetch or 1, deadline)
-                reader.look_ahead()
+        self._reader.wait_for_prefetch(time.monotonic() + seconds)
 
     def state_dict(self) -> dict[str, Any]:
         """A small JSON-safe record of the batches that you have taken."""
@@ -165,21 +131,11 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next `iter()` go on from `state`. Raises StateError for one from another source."""
-        reader = self._reader
-        with reader.lock:
-            reader.check()
-            reader.follow_launcher()
-            used = reader.progress.used
-            reader.load_state_dict(state)
-            self._live, self._moved = None if used else self._live, True
-            self._aim_ahead()
+        self._reader.load_state_dict(state)
 
     def refresh(self) -> None:
         """Takes a new snapshot of the source and sets it up again. The position is kept."""
-        with self._reader.lock:
-            self._reader.check()
-            self._reader.refresh()
-            self._aim_ahead()
+        self._reader.refresh()
 
     def stats(self) -> dict[str, Any]:
         """Counts, times and sizes; see docs/reference.md. It never waits, and any thread may call it."""
@@ -203,37 +159,12 @@ class Loader:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a stoker.Loader cannot be pickled or copied: save its state_dict() instead")
 
-    def _iterating(self) -> bool:
-        """Whether an iterator may yet ask for more of the current epoch."""
-        return bool(self._live and self._live()) and not self._moved and not self._reader.progress.place.over
-
-    def _aim_ahead(self) -> None:
-        """Points prefetch at what the next `iter()` will want."""
-        reader = self._reader
-        if self._prefetching and not (reader.options.sampled or reader.feed.live or self._iterating()):
-            reader.aim(reader.progress.upcoming())
-
-    def _next(self, iterator: "_Iterator", undo: list[Undo]) -> Any:
-        reader = self._reader
-        with reader.lock:
-            reader.check()
-            if self._live is None or self._live() is not iterator:
-                raise StopIteration
-            if self._moved:
-                self._moved = False
-                reader.begin()
-            batch = reader.next(undo)
-            if batch is END:
-                self._live = None
-                raise StopIteration
-            return batch
-
 
 class _Iterator:
     """One epoch. It keeps its loader open."""
 
     def __init__(self, loader: Loader) -> None:
-        self._loader = loader
+        self._loader, self._reader = loader, loader._reader
 
     def __iter__(self) -> Self:
         return self
@@ -241,8 +172,8 @@ class _Iterator:
     def __next__(self) -> Any:
         undo: list[Undo] = []
         try:
-            return self._loader._next(self, undo)
+            return self._reader.next(self, undo)
         except BaseException:  # such as Ctrl-C, which can strike after a batch has been counted
             if undo:
-                self._loader._reader.take_back(undo[0])
+                self._reader.take_back(undo[0])
             raise

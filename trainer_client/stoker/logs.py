@@ -3,7 +3,7 @@
 import logging
 
 from stoker_protocol.arguments import show
-from stoker_protocol.labels import printable
+from stoker_protocol.printable import printable
 
 logger = logging.getLogger("stoker")
 

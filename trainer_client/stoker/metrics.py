@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from stoker_protocol import arguments
-from stoker_protocol.labels import label
+from stoker_protocol.printable import label
 
 __all__ = ["Collector", "Server", "serve"]
 

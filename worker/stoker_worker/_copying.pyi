@@ -9,7 +9,7 @@ def copy_each(
     get: Callable[[Any], Any],
     keys: Iterable[Any],
     start: int,
-    note: memoryview,
+    status: memoryview,
     word: int,
     copies: list[Any],
     most: int,
@@ -17,7 +17,7 @@ def copy_each(
 ) -> tuple[int, tuple[Any] | None]:
     """Appends a copy of each key's sample, up to one that is not plain or has over `most` bytes.
 
-    Returns the bytes copied, and that sample. Each row's number goes into that word of the note first.
+    Returns the bytes copied, and that sample. Each row's number goes into that word of the status page first.
     """
 
 def dict_version(table: dict[Any, Any], /) -> int | None:

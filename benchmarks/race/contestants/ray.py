@@ -23,7 +23,7 @@ import numpy as np
 from benchmarks.pool import LOOPBACK, wait_for
 from benchmarks.race import isolation
 from benchmarks.race.workloads import Batches, Workload
-from stoker_protocol import machine
+from stoker_protocol.system import machine
 
 TITLE, PACKAGE, IMPORTS = "Ray Data", "ray", ()
 ORDERED = False

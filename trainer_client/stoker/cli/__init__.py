@@ -1,4 +1,7 @@
-"""The `stoker` command. Each module of this package is a subcommand, and imports its own needs in `run`."""
+"""The `stoker` command. Each module of this package is a subcommand, and imports its own needs in `run`.
+
+It may import anything, and only `__main__` imports it.
+"""
 
 import argparse
 import importlib
@@ -6,7 +9,7 @@ import pkgutil
 import sys
 
 import stoker
-from stoker_protocol import compiled_loops
+from stoker_protocol.system import compiled_loops
 
 
 def _version() -> str:

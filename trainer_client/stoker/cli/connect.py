@@ -6,14 +6,13 @@ import os
 import time
 
 import numpy as np
-from msgspec.structs import replace
 
 import stoker
 from stoker.cluster import Cluster, WorkerInfo, workers_in
-from stoker.target import Target, target_of
+from stoker.launch.cluster_options import ClusterOptions, check_cluster
 from stoker_protocol.arguments import show
-from stoker_protocol.compiled_loops import HOW_TO_COMPILE
 from stoker_protocol.pattern import Pattern
+from stoker_protocol.system.compiled_loops import HOW_TO_COMPILE
 
 _BATCH = 16
 _SECONDS = 0.5
@@ -38,19 +37,19 @@ def run(args: argparse.Namespace) -> int:
     try:
         if args.address is None:
             raise ValueError("ADDRESS is missing, and STOKER_ADDRESS is not set")
-        options = {"encrypt": args.encrypt, "timeout": args.timeout, "outage_timeout": args.timeout}
-        target = target_of("ADDRESS", args.address, transport=args.transport, **options)
+        given = {"encrypt": args.encrypt, "timeout": args.timeout, "outage_timeout": args.timeout}
+        options = check_cluster("ADDRESS", args.address, transport=args.transport, **given)
     except ValueError as error:
         args.parser.error(str(error))
-    with Cluster(target) as cluster:
-        answer = cluster._errand("workers")
+    with Cluster(options) as cluster:
+        answer = cluster._request("workers")
         workers, problems = workers_in(answer), list(answer.problems)
-        ways = {pod.address: pod.way for pod in answer.pods}
+        data_paths = {worker.address: worker.data_path for worker in answer.workers}
         for worker in workers:
             _describe(worker)
             try:
                 if not worker.draining:
-                    print(f"  {_try_batches(worker, target)} over {ways[worker.address]}", flush=True)
+                    print(f"  {_try_batches(worker, options)} over {data_paths[worker.address]}", flush=True)
             except stoker.StokerError as error:
                 problems.append(f"worker {worker.address} answers, but gives no batch: {error}")
     for problem in problems:
@@ -72,11 +71,11 @@ def _describe(worker: WorkerInfo) -> None:
         print(f"  job {show(job.name)}: {state}, {job.age:.0f} s old, {use}")
 
 
-def _try_batches(worker: WorkerInfo, target: Target) -> str:
-    settings = replace(target.settings, address=worker.address)
+def _try_batches(worker: WorkerInfo, options: ClusterOptions) -> str:
+    settings = options.settings
     source = Pattern()
     with (
-        Cluster(Target(settings, ())) as alone,
+        Cluster(options.only([worker.address])) as alone,
         stoker.Loader(source, _BATCH, cluster=alone, shard=(0, 1)) as loader,
     ):
         try:

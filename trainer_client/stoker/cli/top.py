@@ -7,7 +7,7 @@ import sys
 import time
 
 from stoker.cluster import Cluster
-from stoker.target import target_of
+from stoker.launch.cluster_options import check_cluster
 from stoker_protocol import arguments
 
 _DIAL_SECONDS = 10
@@ -24,23 +24,23 @@ def run(args: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.live import Live
 
-    from stoker import overview
+    from stoker.reporting import top_view
 
     try:
         if not (address := args.address or os.environ.get("STOKER_ADDRESS")):
             raise ValueError("ADDRESS is missing, and STOKER_ADDRESS is not set")
         interval = min(arguments.seconds("--interval", args.interval), 1e6)
-        target = target_of("ADDRESS", address, timeout=_DIAL_SECONDS)
+        options = check_cluster("ADDRESS", address, timeout=_DIAL_SECONDS)
     except ValueError as error:
         args.parser.error(str(error))
-    with Cluster(target) as cluster:
-        answer, console = cluster._errand("glance"), Console()
+    with Cluster(options) as cluster:
+        answer, console = cluster._request("glance"), Console()
         if args.once or not sys.stdout.isatty() or console.is_dumb_terminal:
-            print(overview.plain(cluster.address, answer))
-            return 0 if answer.pods else 1
+            print(top_view.plain(cluster.address, answer))
+            return 0 if answer.workers else 1
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # and give the screen back
         with Live(console=console, screen=True, auto_refresh=False) as screen:
             while True:
-                screen.update(overview.view(cluster.address, answer, console.height), refresh=True)
+                screen.update(top_view.view(cluster.address, answer, console.height), refresh=True)
                 time.sleep(interval)
-                answer = cluster._errand("glance")
+                answer = cluster._request("glance")

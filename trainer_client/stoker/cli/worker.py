@@ -2,9 +2,11 @@
 
 import argparse
 
-from stoker_protocol import addresses, arguments, compiled_loops, lanes, machine
+from stoker_protocol import arguments
 from stoker_protocol.limits import MAX_WORKERS
+from stoker_protocol.net import addresses, data_threads
 from stoker_protocol.sources import Factory
+from stoker_protocol.system import compiled_loops, machine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     memory = machine.usable_memory() * 4 // 5 if args.memory is None else args.memory
     try:
         config = Config(
-            listen=[addresses.parse("--listen", text, listening=True).places[0] for text in args.listen],
+            listen=[addresses.parse("--listen", text, listening=True).endpoints[0] for text in args.listen],
             executors=arguments.integer("--executors", executors, 1, MAX_WORKERS),
             data_port=arguments.integer("--data-port", args.data_port, 0, 65535),
             metrics_port=args.metrics_port
@@ -43,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
             drain_seconds=arguments.seconds("--drain-seconds", args.drain_seconds, zero=True),
             compiled=compiled_loops.why_missing() is None,
         )
-        lanes.asked()
+        data_threads.asked()
     except ValueError as error:
         args.parser.error(str(error))
     serve(config)

@@ -1,4 +1,7 @@
-"""Feeds a DALI pipeline from a Loader. Importing this imports DALI."""
+"""In the trainer: feeds a DALI pipeline from a Loader. Importing this imports DALI.
+
+Of a Loader's workings it imports only `stoker.extension`.
+"""
 
 from stoker.dali.source import external_source, state_dict
 

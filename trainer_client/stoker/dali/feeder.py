@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from stoker.dali.outputs import Outputs, Unfit
+from stoker.extension import LoaderControl
 from stoker.loader import Loader
 from stoker.logs import log
 from stoker_protocol import collations
 from stoker_protocol.arguments import show
 from stoker_protocol.errors import StokerError
-from stoker_protocol.messages import Kind
+from stoker_protocol.messages.tasks import Kind
 
 
 class Feeder:
@@ -102,9 +103,9 @@ class Feeder:
 
     def _collate(self) -> str | None:
         """The built-in collate that makes the batches, if one does."""
-        reader = self._loader._reader
-        options, info = reader.options, reader.feed.info
-        whole = info is not None and info.kind is Kind.CALLBACK and info.whole
+        control = LoaderControl(self._loader)
+        options, info = control.options, control.source_info()
+        whole = info.kind is Kind.CALLBACK and info.whole
         if isinstance(pad := options.collate, collations.Pad) and (pad.side == "left" or pad.mask):
             raise Unfit("DALI gets each sample without its padding, so leave out Pad's side and mask")
         return None if whole or options.batch_size is None else collations.name_of(options.collate)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from stoker.dali.feeder import Feeder
 from stoker.dali.outputs import Outputs
+from stoker.extension import LoaderControl
 from stoker.loader import Loader
 from stoker_protocol import arguments
 from stoker_protocol.arguments import show
@@ -68,7 +69,7 @@ def external_source(
     pipeline = Pipeline.current()
     if pipeline is None:
         raise RuntimeError("call stoker.dali.external_source in a @pipeline_def, or under `with pipeline:`")
-    if (to := loader._reader.options.to) != "numpy":
+    if (to := LoaderControl(loader).options.to) != "numpy":
         raise ValueError(
             f"the loader has to={to!r}, but DALI reads its batches on the host: leave out the loader's to "
             'and device. To have them on the GPU, pass device="gpu" here'

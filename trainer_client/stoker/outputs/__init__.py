@@ -1,12 +1,13 @@
-"""`to` and `device`: how a delivery becomes the user's kind of batch, where the user wants it.
+"""In the trainer: how a delivery becomes the user's kind of batch, where `to` and `device` want it.
 
-A framework is imported only by the module that serves it, and only once it has been asked for.
+It may import `launch`, and the receiver's messages and gauges. A framework is imported only by the module
+that serves it, and only once it has been asked for.
 """
 
 import importlib
 from typing import Any
 
-from stoker.outputs.host import Output
+from stoker.outputs.base import Output
 from stoker_protocol import arguments
 from stoker_protocol.errors import DeviceError
 

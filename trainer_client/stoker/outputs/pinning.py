@@ -12,11 +12,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from stoker.leases import Leases
 from stoker.logs import logger
-from stoker_protocol import shared_memory
+from stoker.outputs.leases import Leases
 from stoker_protocol.arrays import Array
-from stoker_protocol.messages import INLINE_BYTES, Slot
+from stoker_protocol.messages.tasks import INLINE_BYTES, Slot
+from stoker_protocol.ring import memfd
 
 PORTABLE = 1  # cudaHostRegisterPortable
 
@@ -30,7 +30,7 @@ class _Pin:
     """Registered for as long as it lives."""
 
     def __init__(self, registrar: Registrar, ring: int, slot: Slot) -> None:
-        view = shared_memory.map_file(ring, slot.size, slot.offset)
+        view = memfd.map_file(ring, slot.size, slot.offset)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(view))
         registrar.register(self.address, slot.size)
         weakref.finalize(self, _unregister, os.getpid(), registrar, self.address, view).atexit = False

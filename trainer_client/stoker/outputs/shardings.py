@@ -2,15 +2,13 @@
 
 import functools
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
+from stoker.outputs.base import Batching
 from stoker_protocol import collations
 from stoker_protocol.arrays import Array
-
-if TYPE_CHECKING:
-    from stoker.options import Options
 
 
 def process() -> tuple[int, int] | None:
@@ -32,21 +30,21 @@ def group_of(places: list[Any]) -> tuple[int, int] | None:
     return groups.pop() if groups else None
 
 
-def agreed_rows(group: tuple[int, int], options: "Options", samples: int | None) -> set[int] | None:
+def agreed_rows(group: tuple[int, int], batching: Batching, samples: int | None) -> set[int] | None:
     """The sizes of batch that all processes are sure to share. None if that is for the user to see to."""
-    if options.shard not in (None, group, (0, 1)):
+    if batching.shard not in (None, group, (0, 1)):
         raise ValueError(
-            f'shard={options.shard} conflicts with the Sharding, which makes this {group}: use "auto"'
+            f'shard={batching.shard} conflicts with the Sharding, which makes this {group}: use "auto"'
         )
-    world, size = group[1], options.batch_size
-    if world == 1 or size is None or options.batch_sampler is not None:
+    world, size = group[1], batching.size
+    if world == 1 or size is None:
         return None
-    if (collate := collations.name_of(options.collate)) in ("pad", "list", "concat"):
+    if (collate := collations.name_of(batching.collate)) in ("pad", "list", "concat"):
         raise ValueError(
             f'collate="{collate}" gives each process other shapes, which a global array cannot hold: '
             "pad to a fixed size in the source"
         )
-    if options.drop_last or samples is None or options.shard != group:
+    if batching.drop_last or samples is None or batching.shard != group:
         return {size}
     left = samples % (world * size)
     if left % world:

@@ -10,18 +10,16 @@ import contextlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from stoker.leases import Leases
-from stoker.outputs.host import Porter
+from stoker.outputs.base import Converter
+from stoker.outputs.leases import Leases
 from stoker.outputs.pinning import Pins, Registrar
-from stoker.receiver.messages import Delivery, Gauge, waiting
-from stoker.unwrapping import hold
+from stoker.outputs.unwrapping import hold
+from stoker.receiver.gauges import Gauge, waiting
+from stoker.receiver.messages import Delivery
 from stoker_protocol.arrays import Array
-from stoker_protocol.messages import Form
-
-if TYPE_CHECKING:
-    from stoker.feed import Feed
+from stoker_protocol.messages.tasks import Form
 
 MAX_RUNNING = 4
 
@@ -47,36 +45,42 @@ class Device(Protocol):
 
 @dataclass
 class _Staged:
+    delivery: Delivery
     memories: list[Array]  # no slot may be released before its delivery has been taken or discarded
     copy: tuple[Callable[[], Any], Running] | None = None
 
 
-class StagingPorter(Porter):
+class StagingConverter(Converter):
     """`open_device` is called with the first batch."""
+
+    looks_ahead = True
 
     def __init__(self, leases: Leases, open_device: Callable[[], Device]) -> None:
         super().__init__(leases)
         self._open_device = open_device
         self._opened: tuple[Device, Pins] | None = None
         self._running: deque[Running] = deque()
+        self._ahead: _Staged | None = None
 
     def take(self, delivery: Delivery) -> Any:
-        staged, delivery.held = self._stage(delivery), None
+        staged, self._ahead = self._stage(delivery), None
         if staged.copy is None:
-            staged.copy = self._start(delivery, staged)
+            staged.copy = self._start(staged)
         elif not staged.copy[1].ended():
             self._leases.gauges[Gauge.LATE_COPIES] += 1
         return staged.copy[0]()
 
-    def look_ahead(self, feed: "Feed") -> None:
+    def look_ahead(self, delivery: Delivery | None) -> None:
         self._forget_ended()
-        delivery = feed.peek()
-        if delivery and delivery.held is None and delivery.form is not Form.NOTHING and not delivery.fault:
+        if self._ahead and self._ahead.delivery is not delivery:
+            self._ahead = None
+        if delivery and self._ahead is None and delivery.form is not Form.NOTHING and not delivery.fault:
             staged = self._stage(delivery)
             with contextlib.suppress(Exception):  # it is tried again, and raised, at the batch's turn
-                staged.copy = self._start(delivery, staged)
+                staged.copy = self._start(staged)
 
     def close(self) -> None:
+        self._ahead = None
         if self._opened:
             device, pins = self._opened
             with contextlib.suppress(RuntimeError):  # a kernel of the user's has failed, and nothing runs
@@ -87,11 +91,12 @@ class StagingPorter(Porter):
             pins.close()
 
     def _stage(self, delivery: Delivery) -> _Staged:
-        staged: _Staged = delivery.held or _Staged(hold(delivery, self._leases, copy_small=False))
-        delivery.held = staged
-        return staged
+        if self._ahead is None or self._ahead.delivery is not delivery:
+            self._ahead = _Staged(delivery, hold(delivery, self._leases, copy_small=False))
+        return self._ahead
 
-    def _start(self, delivery: Delivery, staged: _Staged) -> tuple[Callable[[], Any], Running]:
+    def _start(self, staged: _Staged) -> tuple[Callable[[], Any], Running]:
+        delivery = staged.delivery
         if self._opened is None:
             device = self._open_device()
             self._opened = device, Pins(self._leases, device.registrar())

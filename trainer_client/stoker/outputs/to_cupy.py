@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from stoker.leases import Leases
 from stoker.outputs import gpus
+from stoker.outputs.base import Converter, Output
 from stoker.outputs.cupy_runtime import CupyRegistrar
-from stoker.outputs.host import Output, Porter
-from stoker.outputs.leaves import dense, is_numeric, map_leaves
-from stoker.outputs.staging import Running, StagingPorter, Twin
+from stoker.outputs.leases import Leases
+from stoker.outputs.staging import Running, StagingConverter, Twin
 from stoker_protocol.arguments import show
 from stoker_protocol.arrays import Array
+from stoker_protocol.leaves import dense, is_numeric, map_leaves
 
 
 def output_for(device: Any) -> Output:
@@ -38,8 +38,8 @@ class _OnGpu(Output):
         super().__init__()
         self._index = index
 
-    def porter(self, leases: Leases) -> Porter:
-        return StagingPorter(leases, functools.partial(_Gpu, self._index))
+    def converter(self, leases: Leases) -> Converter:
+        return StagingConverter(leases, functools.partial(_Gpu, self._index))
 
 
 class _Copies(NamedTuple):

@@ -6,24 +6,21 @@ That keeps its slot from being reused.
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
-from stoker.leases import Leases
 from stoker.outputs import cupy_runtime, gpus, shardings
-from stoker.outputs.host import Output, Porter, Unconvertible
-from stoker.outputs.leaves import dense, is_numeric, map_leaves, with_parts
+from stoker.outputs.base import Batching, Converter, Output
+from stoker.outputs.leases import Leases
 from stoker.outputs.pinning import Registrar
-from stoker.outputs.staging import Running, StagingPorter, Twin
+from stoker.outputs.staging import Running, StagingConverter, Twin
 from stoker_protocol.arguments import show
 from stoker_protocol.arrays import Array
 from stoker_protocol.errors import DeviceError
+from stoker_protocol.leaves import Unconvertible, dense, is_numeric, map_leaves, with_parts
 from stoker_protocol.tree import Node, flatten, node_of, split
-
-if TYPE_CHECKING:
-    from stoker.options import Options
 
 
 def output_for(device: Any) -> Output:
@@ -49,14 +46,14 @@ class _Jax(Output):
     def ranks(self) -> tuple[int, int] | None:
         return self._group or shardings.process()
 
-    def check(self, options: "Options", samples: int | None) -> None:
+    def check(self, batching: Batching, samples: int | None) -> None:
         if self._name and self._name[0] != "cpu":
             self._named_device()
         if self._group:
-            self._rows = shardings.agreed_rows(self._group, options, samples)
+            self._rows = shardings.agreed_rows(self._group, batching, samples)
 
-    def porter(self, leases: Leases) -> Porter:
-        return StagingPorter(leases, lambda: self)
+    def converter(self, leases: Leases) -> Converter:
+        return StagingConverter(leases, lambda: self)
 
     # As a device.
 

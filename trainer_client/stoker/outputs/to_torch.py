@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stoker.leases import Leases
 from stoker.outputs import cupy_runtime, gpus
-from stoker.outputs.host import Output, Porter
-from stoker.outputs.leaves import dense, is_numeric, map_leaves
+from stoker.outputs.base import Converter, Output
+from stoker.outputs.leases import Leases
 from stoker.outputs.pinning import PORTABLE, Registrar
-from stoker.outputs.staging import Running, StagingPorter, Twin
+from stoker.outputs.staging import Running, StagingConverter, Twin
 from stoker_protocol.adapting import Verbatim
 from stoker_protocol.arguments import show
 from stoker_protocol.arrays import Array, as_array, as_tensor, is_tensor
 from stoker_protocol.errors import DeviceError
+from stoker_protocol.leaves import dense, is_numeric, map_leaves
 
 
 def output_for(device: Any) -> Output:
@@ -81,8 +81,8 @@ class _OnGpu(Output):
         super().__init__()
         self._device = device
 
-    def porter(self, leases: Leases) -> Porter:
-        return StagingPorter(leases, functools.partial(_Gpu, self._device))
+    def converter(self, leases: Leases) -> Converter:
+        return StagingConverter(leases, functools.partial(_Gpu, self._device))
 
 
 class _Copies(NamedTuple):

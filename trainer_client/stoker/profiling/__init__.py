@@ -1,4 +1,8 @@
-"""`stoker.profile`: one real run of a loader, whose processes keep a logbook, and a report made from that."""
+"""`stoker.profile`: one real run of a loader, whose processes keep a logbook, and a report made from that.
+
+It runs in the process that asks. Of a Loader's workings it imports only `stoker.extension`, and from the
+worker only `stoker_worker.profiling`.
+"""
 
 import contextlib
 import os
@@ -10,7 +14,7 @@ from stoker.profiling import termination
 from stoker.profiling import trace as tracing
 from stoker.profiling.report import Report, report_of
 from stoker.profiling.request import Request
-from stoker.profiling.session import Session
+from stoker.profiling.session import ProfileRun
 
 __all__ = ["Report", "profile"]
 
@@ -52,8 +56,8 @@ def profile(
 def run(request: Request) -> Report:
     with termination.deferred(), contextlib.ExitStack() as closing:
         file = None if request.trace is None else closing.enter_context(open(request.trace, "w"))
-        session = Session(request)
+        session = ProfileRun(request)
         session.run()
         if file:
-            tracing.write(session.log, session.progress.waits, file)
+            tracing.write(session.log, session.taken.waits, file)
     return report_of(session)

@@ -3,9 +3,9 @@
 import re
 
 from stoker.profiling import units
-from stoker.profiling.driving import Hung
+from stoker.profiling.driver import Hung
 from stoker.profiling.figures import Error, Source
-from stoker.profiling.session import Session
+from stoker.profiling.session import ProfileRun
 from stoker.profiling.spans import HERE, Log, Span
 from stoker_protocol.arguments import show
 from stoker_protocol.errors import ClusterError, SampleError
@@ -29,7 +29,7 @@ _DOING = {
 }
 
 
-def error_of(session: Session, source: Source) -> Error | None:
+def error_of(session: ProfileRun, source: Source) -> Error | None:
     failure, log, stage = session.failure, session.log, session.stage
     if failure is None:
         return None

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from stoker.profiling.figures import Function
 from stoker.profiling.spans import Span
-from stoker_protocol.origins import below_packages
+from stoker_protocol.inspection.origins import below_packages
 from stoker_worker.profiling.events import Frame, Stack
 
 Stacks = list[tuple[Stack, float]]

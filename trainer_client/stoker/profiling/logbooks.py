@@ -7,12 +7,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec.structs import replace
-
 from stoker.cluster import Cluster
+from stoker.extension import ClusterOptions
 from stoker.loader import Loader
 from stoker.profiling.spans import Log
-from stoker.target import Target
 from stoker_protocol.errors import ClusterError, SourceError, StokerError
 from stoker_protocol.sources import Factory
 from stoker_worker.profiling.logbook import BALLAST, CORES, Cores, Logbook, Opener
@@ -44,14 +42,14 @@ class LocalBook:
 class RemoteBook:
     """The logbook is a job of its own on the worker, so that it outlives the job that it is about."""
 
-    def __init__(self, run: str, target: Target, address: str) -> None:
+    def __init__(self, run: str, cluster_options: ClusterOptions, address: str) -> None:
         self.machine = address
         self._wanted = [0]  # the sampler, which is read only at iter()
         self._offset = 0
         self._clock_offset = 0.0
         self._quickest = math.inf
         self.path = ""
-        with Cluster(narrowed(target, [address])) as worker:
+        with Cluster(cluster_options.only([address])) as worker:
             self._loader = Loader(
                 source_of(run), None, sampler=self._wanted, cluster=worker, shard=(0, 1), name=LOADER_NAME
             )
@@ -71,9 +69,7 @@ class RemoteBook:
             return Cores(*self._answer(CORES, patience))
         except SourceError as error:
             reason = str(error).partition("\n")[0]
-            raise ClusterError(
-                f"worker {self.machine} cannot run the profiler. Is its Stoker older? {reason}"
-            ) from None
+            raise ClusterError(f"worker {self.machine} cannot run the profiler. {reason}") from None
 
     def close(self) -> None:
         self._loader.close()
@@ -100,13 +96,6 @@ class RemoteBook:
 
 def source_of(run: str) -> Factory:
     return Factory(Opener(), (run,))
-
-
-def narrowed(target: Target, addresses: list[str]) -> Target:
-    """The same cluster, with only these workers."""
-    scheme = addresses[0].partition("://")[0]
-    address = f"{scheme}://" + ",".join(address.partition("://")[2] for address in addresses)
-    return target._replace(settings=replace(target.settings, address=address))
 
 
 def bandwidth(run: str, cluster: Cluster, workers: int, patience: float) -> float | None:

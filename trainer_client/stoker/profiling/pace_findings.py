@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from stoker.profiling.advice import Cost, slows_step
 from stoker.profiling.figures import Advice, Finding, Run, Source
 from stoker.profiling.units import counted, duration, size
-from stoker_protocol import machine
+from stoker_protocol.system import machine
 
 CAUSES = (
     "too_few_workers",

@@ -16,7 +16,7 @@ from stoker.profiling import (
 )
 from stoker.profiling.figures import Figures, Finding, Run, Source
 from stoker.profiling.samples import Calls
-from stoker.profiling.session import Session
+from stoker.profiling.session import ProfileRun
 from stoker.profiling.startup import Start
 from stoker.profiling.units import counted, duration
 from stoker_worker.profiling.events import Described, Ragged
@@ -37,7 +37,7 @@ class Report(Figures):
         return text.render(self)
 
 
-def report_of(session: Session) -> Report:
+def report_of(session: ProfileRun) -> Report:
     request, log = session.request, session.log
     source, run, start = _source(session), _run(session), Start(log)
     startup, calls = start.figures(), Calls(log, request.samples, streamed=source.kind == "streams")
@@ -46,9 +46,7 @@ def report_of(session: Session) -> Report:
     if calls.steady:
         keys = start.keys
         cost = advice.cost_of(calls, source, run.batch_size, keys.seconds / max(1, keys.count) if keys else 0)
-        delivered = advice.delivered_pace(session.progress.waits) or advice.made_pace(
-            calls, cost, run.executors
-        )
+        delivered = advice.delivered_pace(session.taken.waits) or advice.made_pace(calls, cost, run.executors)
         advised = advice.advise(cost, source, run, request.step_time, delivered)
         advised.notes = advice.notes(cost, source, startup)
         found += sample_findings.findings(calls, cost, advised, source, run)
@@ -61,28 +59,28 @@ def report_of(session: Session) -> Report:
     return report
 
 
-def _source(session: Session) -> Source:
+def _source(session: ProfileRun) -> Source:
     for found in session.log.notes(Described):
         return Source(session.request.name, found.kind, found.length, found.streams, found.factory)
     return Source(session.request.name)
 
 
-def _run(session: Session) -> Run:
-    request, progress = session.request, session.progress
-    seconds = progress.waits[-1][1] - progress.waits[0][0] if progress.waits else 0.0
+def _run(session: ProfileRun) -> Run:
+    request, taken = session.request, session.taken
+    seconds = taken.waits[-1][1] - taken.waits[0][0] if taken.waits else 0.0
     return Run(
         batch_size=request.batch_size,
         executors=request.workers + sum(worker.executors for worker in session.workers),
         workers=[worker.address for worker in session.workers],
         bandwidth=session.bandwidth,
-        samples_per_second=progress.samples / seconds if seconds else None,
+        samples_per_second=taken.samples / seconds if seconds else None,
         restarts=session.restarts,
         local_executors=request.workers,
         cores=sum(min(count, cores.usable) for cores, count in session.executors.items()),
     )
 
 
-def _mishaps(session: Session) -> list[Finding]:
+def _mishaps(session: ProfileRun) -> list[Finding]:
     found = [
         Finding(
             "ragged_samples",

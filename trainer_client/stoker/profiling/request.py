@@ -6,12 +6,12 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.cluster import Cluster
+from stoker.extension import LoaderControl, options_of
 from stoker.loader import Loader
-from stoker.target import target_of
-from stoker_protocol import arguments, machine, sources
+from stoker_protocol import arguments, sources
 from stoker_protocol.arguments import show
 from stoker_protocol.limits import MAX_BATCH_SIZE, MAX_WORKERS
+from stoker_protocol.system import machine
 from stoker_worker.profiling.survey import is_builder, is_loader
 
 _MAX_SAMPLES = 1_000_000
@@ -64,7 +64,7 @@ class Request:
     def _open_up(self, loader: Any) -> None:
         """Takes what a Loader, or torch's DataLoader, loads, and how it makes batches of that."""
         if isinstance(loader, Loader):
-            given: Any = loader._reader.options
+            given: Any = LoaderControl(loader).options
             self.source, self.collate, self.env = given.given_source, given.collate, self.env or given.env
             self.worker_init = self.worker_init or given.worker_init
         else:
@@ -91,10 +91,8 @@ class Request:
             raise ValueError("collate conflicts with batch_size=None, which yields items as they are")
 
     def _check_cluster(self) -> None:
-        if isinstance(self.cluster, Cluster):
-            self.cluster = self.cluster._open_target()
-        elif address := self.cluster if self.cluster is not None else os.environ.get("STOKER_ADDRESS"):
-            self.cluster = target_of("cluster", address, timeout=min(10, self.timeout))
+        if address := self.cluster if self.cluster is not None else os.environ.get("STOKER_ADDRESS"):
+            self.cluster = options_of("cluster", address, timeout=min(10, self.timeout))
         elif self.cluster is not None:
             raise ValueError("cluster must not be empty")
         if self.workers is None:

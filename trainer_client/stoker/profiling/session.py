@@ -9,19 +9,16 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from msgspec.structs import replace
-
-from stoker import start_method
-from stoker.cluster import Cluster, WorkerInfo, workers_in
+from stoker.cluster import Cluster, WorkerInfo
+from stoker.extension import ClusterOptions, fork_is_safe, wait_for_worker
 from stoker.loader import Loader
-from stoker.profiling import driving, logbooks
-from stoker.profiling.driving import Hung, Progress
+from stoker.profiling import driver, logbooks
+from stoker.profiling.driver import Hung, Taken
 from stoker.profiling.logbooks import LocalBook, RemoteBook
 from stoker.profiling.request import Request
 from stoker.profiling.spans import FRESH, HERE, Log
-from stoker.target import Target
-from stoker_protocol import origins, traits
 from stoker_protocol.errors import ClusterError, SourceError, StokerError
+from stoker_protocol.inspection import origins, traits
 from stoker_protocol.packing import pack, unpack
 from stoker_protocol.sources import Cached, Factory, Job, Map
 from stoker_worker.profiling import logbook, survey
@@ -35,11 +32,11 @@ _READ_SECONDS = 5.0
 _AT_HAND = {"__main__", "cloudpickle", "numpy", *origins.EVERYWHERE}
 
 
-class Session:
+class ProfileRun:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.log = Log()
-        self.progress = Progress()
+        self.taken = Taken()
         self.stage = "setup"
         self.failure: StokerError | Hung | None = None
         self.interrupted = False
@@ -74,7 +71,7 @@ class Session:
                 self._connect(request.cluster)
             self.stage = "setup"
             self._sample(source)
-            if not request.cluster and start_method.fork_is_safe():
+            if not request.cluster and fork_is_safe():
                 self._import_afresh()
         finally:
             self._look().settle(self._stopped)
@@ -101,7 +98,7 @@ class Session:
             return Cached(self._surveyed(source.source), source.then, memory=source.memory)
         if isinstance(source, str) or survey.is_builder(source):
             return source
-        plan, forks = self._plan(self._books), start_method.fork_is_safe()
+        plan, forks = self._plan(self._books), fork_is_safe()
         shipped_keys = isinstance(source, Map) and (self.request.cluster or not forks)
         if shipped_keys and not forks and traits.is_one_shot(source.keys):
             raise SourceError("the Map's keys are an iterator, which a profile would use up: pass a list")
@@ -131,18 +128,16 @@ class Session:
             raise SourceError(f"the Map's keys cannot be sent to the workers: drawing them {why}")
         return Map(unpack(drawn[0].keys), source.fn)
 
-    def _connect(self, target: Target) -> None:
-        with Cluster(target) as whole:
-            whole._errand("connect")
-            answer = whole._errand("workers")
-            self.workers = [worker for worker in workers_in(answer) if not worker.draining][:_MAX_WORKERS]
+    def _connect(self, cluster_options: ClusterOptions) -> None:
+        with Cluster(cluster_options) as whole:
+            wait_for_worker(whole)
+            self.workers = [worker for worker in whole.workers() if not worker.draining][:_MAX_WORKERS]
             if not self.workers:
                 raise ClusterError(f"no worker of {whole.address} takes jobs: see `stoker connect`")
             addresses = [worker.address for worker in self.workers]
-            settings = replace(target.settings, timeout=_READ_SECONDS, outage_timeout=_READ_SECONDS)
-            bare = logbooks.narrowed(Target(settings, ()), addresses)
+            bare = cluster_options.only(addresses, timeout=_READ_SECONDS, outage_timeout=_READ_SECONDS)
             plain = self._closing.enter_context(Cluster(bare))
-        ship = target.ship + self.request.named_modules
+        ship = cluster_options.ship + self.request.named_modules
         self._cluster = self._closing.enter_context(Cluster(bare._replace(ship=ship)))
         self._closing.callback(logbooks.evict, plain, logbooks.source_of(self._run))
         books = [self._open(RemoteBook(self._run, bare, address)) for address in addresses]
@@ -159,14 +154,14 @@ class Session:
             self._closing.callback(logbooks.evict, self._cluster, factory, **job)
         job |= {"cluster": self._cluster, "workers": request.workers, "name": request.name, "shard": (0, 1)}
         loader = self._closing.enter_context(Loader(factory, request.batch_size, **job))
-        driving.await_set_up(loader, request, self._look)
+        driver.await_set_up(loader, request, self._look)
         if any(described.kind == "indexed" for described in self._look().notes(Described)):
             # Only set-up can tell whether it may be shuffled. The key has this loader share that set-up.
             loader = self._closing.enter_context(Loader(factory, request.batch_size, shuffle=True, **job))
-            driving.await_set_up(loader, request, self._look)
+            driver.await_set_up(loader, request, self._look)
         self.stage = "samples"
         try:
-            driving.take_batches(loader, request, self.progress, self._look)
+            driver.take_batches(loader, request, self.taken, self._look)
         finally:
             self._stopped = time.monotonic()
             self.restarts = loader.stats()["restarts"]
@@ -189,7 +184,7 @@ class Session:
                 Loader(source, workers=1, start="spawn", shard=(0, 1), env=self.request.env) as loader,
                 contextlib.suppress(StokerError, Hung),  # the source works without it
             ):
-                driving.await_set_up(loader, self.request, self._look)
+                driver.await_set_up(loader, self.request, self._look)
 
 
 @contextlib.contextmanager

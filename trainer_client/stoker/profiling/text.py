@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from stoker.profiling.figures import Advice, Figures, Function, Pickle, Run, Samples, Startup
 from stoker.profiling.units import counted, duration, size
 from stoker_protocol.arguments import show
-from stoker_protocol.origins import below_packages
+from stoker_protocol.inspection.origins import below_packages
 
 _WIDTH = 100
 _TWO_TICKS = 0.01  # less is chance

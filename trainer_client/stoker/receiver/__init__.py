@@ -1,4 +1,5 @@
-"""The receiver: one process beside the trainer, which schedules tasks and puts batches in order.
+"""The receiver process: runs beside the trainer, schedules tasks and puts batches in order.
 
-It imports no NumPy and unpickles nothing, so it starts in a moment and no user code can stall it.
+It imports no NumPy and unpickles nothing, so it starts in a moment and no user code can stall it. Of `stoker`
+it imports only itself, and of the worker only the server.
 """

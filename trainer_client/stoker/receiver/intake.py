@@ -1,36 +1,26 @@
-"""The receiver's side of one feed: joins a scheduler to its ring, its trainer and its worker."""
+"""The receiver's side of one feed: joins a scheduler to the loader's ring and to its trainer.
+
+It knows nothing of where tasks run. Whoever runs them calls `advance` for tasks, and `from_worker` with
+results.
+"""
 
 import itertools
 import logging
 import os
 import time
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from stoker.receiver import rules
-from stoker.receiver.homes import Homes
-from stoker.receiver.messages import (
-    TRANSPORTS,
-    Full,
-    Gauge,
-    Seek,
-    Settings,
-    Supply,
-    Took,
-    ToReceiver,
-    ToTrainer,
-    Waiting,
-    waited_seconds,
-)
-from stoker.receiver.plans import Counted, Supplied
-from stoker.receiver.reusing import ReusingScheduler
-from stoker.receiver.scheduler import Scheduler
-from stoker.receiver.streams import StreamScheduler
-from stoker_protocol import shared_memory
-from stoker_protocol.drift import drift
-from stoker_protocol.messages import (
+from stoker.receiver.gauges import TRANSPORTS, Gauge, waited_seconds
+from stoker.receiver.messages import Full, Seek, Settings, Supply, Took, ToTrainer
+from stoker.receiver.scheduling import source_rules
+from stoker.receiver.scheduling.homes import Homes
+from stoker.receiver.scheduling.plans import Counted, Supplied
+from stoker.receiver.scheduling.reuse_scheduler import ReusingScheduler
+from stoker.receiver.scheduling.scheduler import Scheduler, Workload
+from stoker.receiver.scheduling.stream_scheduler import StreamScheduler
+from stoker_protocol.messages.tasks import (
     Broken,
     Done,
     Fault,
@@ -45,49 +35,56 @@ from stoker_protocol.messages import (
     SourceInfo,
     Task,
 )
-from stoker_protocol.ring_file import RingFile
+from stoker_protocol.ring import memfd
+from stoker_protocol.ring.file import RingFile
+from stoker_protocol.shipping.differences import drift
 
 _feeds = itertools.count()
 _MOST_WARNINGS = 100
 _CHEAP_LEAF_SECONDS = 10e-6  # ten times what the Python loops spend on one
 
 
-class Worker(Protocol):
-    """Where tasks go. Each comes back through `Intake.from_worker` as a Done, Lost or Returned."""
-
-    def submit(self, task: Task) -> None: ...
-    def cancel(self, feed: int) -> None: ...
-    def oldest_running(self, feed: int) -> tuple[Task, int, float] | None: ...
-
-
 class Intake:
-    """Call `advance` after one or more events. `ring_fd` stays the caller's."""
+    """Call `advance` after one or more events. `file` stays the caller's."""
 
-    def __init__(
-        self, settings: Settings, ring_fd: int, worker: Worker, send: Callable[[ToTrainer], None]
-    ) -> None:
+    def __init__(self, settings: Settings, file: RingFile, send: Callable[[ToTrainer], None]) -> None:
         self.feed = next(_feeds)
-        self.scheduler: Scheduler | None = None
-        self.homes: Homes | None = None  # for a scheduler that has a use for them
-        self._settings = settings
-        self._worker = worker
+        self.settings = settings
+        self._file = file
         self._send = send
-        self.file = RingFile(ring_fd, settings.memory)
-        self._ring = self.file.books
-        self._gauges = shared_memory.map_file(ring_fd, shared_memory.PAGE).cast("q")
+        self._scheduler: Scheduler | None = None  # until set-up has ended
+        self._homes = Homes()
+        self._gauges = memfd.map_file(file.fd, memfd.PAGE).cast("q")
         self._supplied = Supplied()
         self._transferring = self._overflowed = False
         self._waited = 0.0  # by the trainer, when that was noted
         self._warned: set[str] = set()
         self._told_full = 0, 0  # the run, and its deliveries by then
-        self._early: list[ToReceiver] = []  # from before the end of set-up
+        self._early: list[Seek | Supply | Took] = []  # from before the end of set-up
 
-    def from_trainer(self, message: ToReceiver) -> None:
-        scheduler = self.scheduler
-        if not isinstance(message, Seek | Supply | Took):
-            task, row, seconds = self._worker.oldest_running(self.feed) or (None, 0, 0.0)
-            self._send(Waiting(task.order, task.row_at(row), seconds, not task.brisk) if task else Waiting())
-        elif scheduler is None:
+    @property
+    def ready(self) -> bool:
+        """Whether set-up has ended."""
+        return self._scheduler is not None
+
+    @property
+    def has_homes(self) -> bool:
+        """Whether it matters which worker runs a task."""
+        return isinstance(self._scheduler, ReusingScheduler)
+
+    @property
+    def workload(self) -> Workload | None:
+        return self._scheduler.workload if self._scheduler else None
+
+    @property
+    def oldest_batch(self) -> int:
+        """No batch with a lower number is in the making."""
+        return self._scheduler.oldest_number if self._scheduler else 0
+
+    def from_trainer(self, message: Seek | Supply | Took) -> None:
+        """After a Seek, the caller cancels the tasks that it has."""
+        scheduler = self._scheduler
+        if scheduler is None:
             self._early = [message] if isinstance(message, Seek) else [*self._early, message]
         elif isinstance(message, Took):
             scheduler.took(message.count, message.released)
@@ -95,12 +92,11 @@ class Intake:
             self._supplied.supply(message)
         else:
             scheduler.seek(message.run, message.cursor)
-            self._worker.cancel(self.feed)
 
     def from_worker(self, report: Report, fds: list[int]) -> None:
-        scheduler = self.scheduler
+        scheduler = self._scheduler
         if isinstance(report, Ready):
-            if notice := drift(self._settings.variables, report.variables):
+            if notice := drift(self.settings.variables, report.variables):
                 self._send(notice)
             self._ready(report.info, live=report.live)
         elif not isinstance(report, Done | Lost | Returned):
@@ -110,12 +106,12 @@ class Intake:
         elif isinstance(report, Done):
             for text in report.warnings:
                 self.warn_once(text)
-            if fds and scheduler.postpone(report):
-                os.close(fds[0])
-                return
             if fds:
-                report.blob = self.room_for(report.task, report.size)
-                self.file.move_in(fds[0], report.size, report.blob)
+                if (slot := self.room_for(report, report.size)) is None:
+                    os.close(fds[0])
+                    return
+                report.blob = slot
+                self._file.move_in(fds[0], report.size, slot)
             if report.python_loops:
                 self._count_slowed(report, scheduler.forecast.layout)
             scheduler.done(report)
@@ -135,33 +131,59 @@ class Intake:
     def note_transport(self, transport: str) -> None:
         self._gauges[Gauge.TRANSPORT] = TRANSPORTS.index(transport)
 
-    def room_for(self, task: int, size: int) -> Slot:
-        """For a blob that outgrew what its task had."""
-        assert self.scheduler
-        slot = self.scheduler.spill_slot(task, size)
-        self.file.fit()
+    def room_for(self, done: Done, size: int) -> Slot | None:
+        """For a blob that outgrew its task's slot. With None, drop the result: the task will be given
+        again."""
+        assert self._scheduler
+        if self._scheduler.postpone(done):
+            return None
+        slot = self._scheduler.spill_slot(done.task, size)
+        self._file.fit()
         return slot
 
-    def advance(self) -> None:
-        scheduler, gauges = self.scheduler, self._gauges
+    def abandon(self, task: int, *, unsafe: bool, parts_lost: bool) -> None:
+        assert self._scheduler
+        self._scheduler.abandoned(task, unsafe=unsafe, parts_lost=parts_lost)
+
+    def resize(self, executors: int, largest_worker: int) -> None:
+        if self._scheduler:
+            self._scheduler.resize(executors, largest_worker)
+
+    def set_homes(self, names: Iterable[str]) -> None:
+        self._homes.set(names)
+
+    def held_up(self) -> tuple[int, float] | None:
+        """A batch that keeps executors idle, and the seconds after which to call `widen` for it."""
+        if self._scheduler and (number := self._scheduler.held_up_by()) is not None:
+            return number, self._scheduler.forecast.patience
+        return None
+
+    def widen(self, number: int) -> bool:
+        """Widens the window if that batch still holds it up. False if the window is at its limit."""
+        assert self._scheduler
+        return self._scheduler.held_up_by() != number or self._scheduler.forecast.widen()
+
+    def advance(self, submit: Callable[[Task], None]) -> None:
+        """Gives out new tasks, and sends the trainer the batches that are finished."""
+        scheduler, gauges = self._scheduler, self._gauges
         if scheduler is None:
             return
         tasks, deliveries = scheduler.advance()
-        self.file.fit()
-        if self.file.overflow:
+        self._file.fit()
+        if self._file.overflow:
             if not self._overflowed:
                 self._overflowed = True
-                self._send(Broken(self.file.overflow))
+                self._send(Broken(self._file.overflow))
             return
         gauges[Gauge.WINDOW] = scheduler.forecast.window
-        gauges[Gauge.RING_BYTES] = self._ring.used + self._ring.warm
+        gauges[Gauge.RING_BYTES] = self._file.allocator.used + self._file.allocator.warm
         gauges[Gauge.DELIVERED] = scheduler.delivered
         gauges[Gauge.RUN] = scheduler.run
         for task in tasks:
-            self._worker.submit(task)
-        if deliveries and self.file.punched:
-            deliveries[0].shed = list(self.file.punched)
-            self.file.punched.clear()
+            submit(task)
+        if deliveries and self._file.punched:
+            deliveries[0].shed = list(self._file.punched)
+            self._file.punched.clear()
         for delivery in deliveries:
             self._send(delivery)
         if scheduler.stalled and self._told_full != (scheduler.run, scheduler.delivered):
@@ -180,18 +202,18 @@ class Intake:
             self._send(Notice(logging.WARNING, text))
 
     def _ready(self, info: SourceInfo, *, live: bool) -> None:
-        settings = replace(self._settings, live=live)
-        if objection := rules.late_objection(settings, info):
+        settings = replace(self.settings, live=live)
+        if objection := source_rules.late_objection(settings, info):
             self._send(Broken(Fault(f"does not fit this loader: {objection}")))
             return
         plan = self._supplied if settings.supplied else Counted(settings, info)
+        ring = self._file.allocator
         if info.kind is Kind.STREAMS:
-            self.scheduler = StreamScheduler(self.feed, settings, info.streams, self._ring)
+            self._scheduler = StreamScheduler(self.feed, settings, info.streams, ring)
         elif info.cached or settings.share:
-            self.homes = Homes()
-            self.scheduler = ReusingScheduler(self.feed, settings, plan, self._ring, info, self.homes)
+            self._scheduler = ReusingScheduler(self.feed, settings, plan, ring, info, self._homes)
         else:
-            self.scheduler = Scheduler(self.feed, settings, plan, self._ring, splittable=not info.whole)
+            self._scheduler = Scheduler(self.feed, settings, plan, ring, splittable=not info.whole)
         self._gauges[Gauge.READY_AT] = time.monotonic_ns()
         self._send(Ready(info, live=live))
         while self._early:

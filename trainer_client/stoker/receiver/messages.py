@@ -1,16 +1,10 @@
 """The messages between the training process and its receiver."""
 
-import contextlib
-import enum
-import time
-from collections.abc import Iterator
-from typing import Any
-
 from msgspec import Struct
 
-from stoker_protocol.messages import Blob, Broken, Fault, Form, Layout, Notice, Ready, Reuse, Slot
-from stoker_protocol.orders import Keys, Mark, Order, Recipe, Record
-from stoker_protocol.wire import Status, Welcome
+from stoker_protocol.messages.orders import Keys, Mark, Order, Recipe, Record
+from stoker_protocol.messages.tasks import Blob, Broken, Fault, Form, Layout, Notice, Ready, Reuse, Slot
+from stoker_protocol.messages.wire import Status, Welcome
 
 
 class Settings(Record):
@@ -66,48 +60,6 @@ class Cursor(Struct, array_like=True, frozen=True, gc=False):
     digest: int = 0  # of the lap's first keys
 
 
-class Gauge(enum.IntEnum):
-    """Words in the ring's first page. The trainer and the receiver read each other's without asking."""
-
-    WINDOW = 0
-    RUN = 1
-    DELIVERED = 2  # in that run
-    RING_BYTES = 3
-    RESTARTS = 4
-    READY_AT = 5  # time.monotonic_ns
-    WAITED_FOR_NETWORK = 6  # the part of WAITED in which results were under way
-    # The trainer writes these:
-    WAITED = 7  # nanoseconds that next() has waited for batches, without the wait that is going on
-    WAITING_SINCE = 8  # time.monotonic_ns, or 0
-    WAITED_FOR_DEVICE = 9  # the part of WAITED in which too many copies were running
-    LATE_COPIES = 10  # see bottleneck.Reading
-    # The receiver again:
-    TRANSPORT = 11  # an index into TRANSPORTS
-    SLOWED_SAMPLES = 12  # made by the Python loops, and so cheap that those were much of their cost
-
-
-# Between machines: none yet, only ZeroMQ, or UCX from at least one worker.
-TRANSPORTS = (None, "zmq", "ucx")
-
-
-def waited_seconds(gauges: memoryview) -> float:
-    """With the wait that is going on. Read as a wait ends, it may leave that one out."""
-    waited, since = gauges[Gauge.WAITED], gauges[Gauge.WAITING_SINCE]
-    return (waited + (time.monotonic_ns() - since if since else 0)) / 1e9
-
-
-@contextlib.contextmanager
-def waiting(gauges: memoryview, *parts: Gauge) -> Iterator[None]:
-    """The trainer's side of `waited_seconds`."""
-    started = gauges[Gauge.WAITING_SINCE] = time.monotonic_ns()
-    try:
-        yield
-    finally:
-        gauges[Gauge.WAITING_SINCE], waited = 0, time.monotonic_ns() - started
-        for gauge in Gauge.WAITED, *parts:
-            gauges[gauge] += waited
-
-
 class OpenJob(Record):
     """Trainer to receiver, with the channel to the job's snapshot."""
 
@@ -149,7 +101,7 @@ class OpenCluster(Record):
     settings: ClusterSettings
 
 
-class Errand(Record):
+class AdminRequest(Record):
     """Trainer to receiver."""
 
     cluster: int
@@ -158,19 +110,19 @@ class Errand(Record):
     job: int | None
 
 
-class PodStatus(Record):
+class WorkerStatus(Record):
     address: str
     welcome: Welcome
     draining: bool
     status: Status
-    way: str = ""  # how its batches travel, and why
+    data_path: str = ""  # how its batches travel, and why
 
 
 class Answer(Record):
     """Receiver to trainer."""
 
     id: int
-    pods: list[PodStatus] = []  # noqa: RUF012
+    workers: list[WorkerStatus] = []  # noqa: RUF012
     problems: list[str] = []  # noqa: RUF012
     failure: Broken | None = None
 
@@ -229,7 +181,6 @@ class Delivery(Record):
     forgiven: list[Fault] = []  # noqa: RUF012
     full: bool = False  # nothing more is made until the user takes a batch
     shed: list[int] = []  # noqa: RUF012 (slots that have lost their pages since the last delivery)
-    held: Any = None  # in the trainer: whatever has taken its slots over ahead of its turn
     reuse: Reuse | None = None
     rows: tuple[int, ...] = ()  # of the values in the blobs, unless they are in order
     first_item: int = 0  # as in Done
@@ -250,11 +201,10 @@ class Waiting(Record):
     order: Order | None = None
     row: int = 0
     seconds: float = 0.0
-    exact: bool = True  # or else `row` is the first of a segment
     where: str = ""  # the worker that has it; in an outage, what is wrong with each
     outage: bool = False
 
 
-Control = OpenJob | CloseJob | OpenFeed | OpenCluster | Errand
+Control = OpenJob | CloseJob | OpenFeed | OpenCluster | AdminRequest
 ToReceiver = Seek | Supply | Took | Why
 ToTrainer = Delivery | Ready | Broken | Notice | Full | Waiting

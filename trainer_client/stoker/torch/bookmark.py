@@ -3,12 +3,13 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from stoker.torch.state import Place
 
-if TYPE_CHECKING:
-    from stoker.torch.epoch import Epoch
+
+class _Iterator(Protocol):
+    place: Place
 
 
 @dataclass
@@ -18,7 +19,7 @@ class Bookmark:
     skip: int = 0  # batches, at the start of the next epoch
     seed_and_age: Callable[[], tuple[int, int]] | None = None  # in place of torch's draw
     on_load: Callable[[int], None] | None = None  # tells a framework the epoch that comes next
-    _followed: "weakref.ref[Epoch] | None" = None
+    _followed: weakref.ref[_Iterator] | None = None
 
     @property
     def resumes_midway(self) -> bool:
@@ -32,13 +33,13 @@ class Bookmark:
         if self.on_load:
             self.on_load(self.next_epoch())
 
-    def begin(self, epoch: "Epoch") -> "weakref.ref[Epoch] | None":
+    def begin(self, epoch: _Iterator) -> weakref.ref[_Iterator] | None:
         """At an iterator's first batch. Returns the one that it displaces."""
         displaced, self.restored, self.skip = self._followed, None, 0
         self.place, self._followed = epoch.place, weakref.ref(epoch)
         return displaced
 
-    def follow(self, epoch: "Epoch") -> None:
+    def follow(self, epoch: _Iterator) -> None:
         """At each later batch. A state that has been loaded meanwhile stands."""
         if self.restored is None and not epoch.place.over:
             self.place, self._followed = epoch.place, weakref.ref(epoch)

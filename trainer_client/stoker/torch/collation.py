@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.utils.data._utils import collate as stock
 
-from stoker.outputs.leaves import is_numeric, map_leaves, with_parts
+from stoker.extension import LikeStack, Verbatim
 from stoker_protocol import collations
-from stoker_protocol.adapting import LikeStack, Verbatim
 from stoker_protocol.arrays import as_array, as_tensor, is_tensor
+from stoker_protocol.leaves import is_numeric, map_leaves, with_parts
 from stoker_protocol.tree import Node, node_of, split
 
 _STOCK_TYPES = {torch.Tensor, np.ndarray, (np.bool_, np.number, np.object_), float, int, str, bytes}

@@ -9,14 +9,13 @@ from msgspec.structs import replace
 from torch.utils import data
 
 from stoker.cluster import Cluster
+from stoker.extension import options_of, output_for
 from stoker.logs import log
-from stoker.outputs.to_torch import device_of
-from stoker.target import target_of
 from stoker.torch import datapipes, generators, samplers, state
 from stoker.torch.bookmark import Bookmark
-from stoker.torch.crew import Crew, rank_and_world
-from stoker.torch.crews import Crews
-from stoker.torch.epoch import Epoch
+from stoker.torch.epoch_loader import EpochLoader, rank_and_world
+from stoker.torch.iterator import EpochIterator
+from stoker.torch.loader_factory import LoaderFactory
 from stoker.torch.state import Origin
 from stoker_protocol import arguments
 from stoker_protocol.sources import Cached
@@ -71,29 +70,30 @@ class DataLoader(data.DataLoader[_Sample]):  # type: ignore[misc]
             )
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         ours = {name: given.pop(name) for name in ("cluster", "device", "key")}
-        self._crews = Crews(cluster, device, None if key is None else arguments.text("key", key))
+        self._loaders = LoaderFactory(cluster, device, None if key is None else arguments.text("key", key))
         # Lightning rebuilds a loader from these. A subclass may have its own use for the names.
         self.__dict__.update({name: value for name, value in ours.items() if value is not None})
         if cluster is not None and not isinstance(cluster, Cluster):
-            target_of("cluster", cluster)
+            options_of("cluster", cluster)
         if device is not None:
-            device_of(device)
+            output_for("torch", device)
         if isinstance(dataset, data.IterDataPipe) and shuffle is not None:
             datapipes.set_shuffle(dataset, given.pop("shuffle"))
         del given["in_order"]  # which torch has had only since 2.6
         super().__init__(**given)
         self.in_order = in_order
         self._bookmark = Bookmark()
-        self._iterator: Crew | None = None  # Lightning sets this to None to stop persistent workers
+        self._iterator: EpochLoader | None = None  # Lightning sets this to None to stop persistent workers
 
-    def __iter__(self) -> Epoch:
+    def __iter__(self) -> EpochIterator:
         """With persistent workers there is one iterator, which this starts anew, as under torch."""
-        if self._iterator and self._iterator.loader._reader.feed.closed:
+        if self._iterator and self._iterator.control.closed:
             self._iterator = None
-        if epoch := self._iterator and self._iterator.epoch and self._iterator.epoch():
+        epoch: EpochIterator | None = self._iterator.epoch() if self._iterator else None
+        if epoch:
             epoch.open()
             return epoch
-        return Epoch(self, self._bookmark, self._crews)
+        return EpochIterator(self, self._bookmark, self._loaders)
 
     def state_dict(self) -> dict[str, Any]:
         """A JSON-safe record of the batches that you have taken, and of how their epoch was shuffled."""
@@ -113,11 +113,11 @@ class DataLoader(data.DataLoader[_Sample]):  # type: ignore[misc]
     def stats(self) -> dict[str, Any]:
         """Those of `stoker.Loader`. Before the first `iter()` there are only `name` and `epoch`."""
         own = {"name": type(datapipes.unwrapped(self.dataset)).__name__, "epoch": self._bookmark.place.epoch}
-        return self._crews.stats() | own
+        return self._loaders.stats() | own
 
     def close(self) -> None:
         """Stops the workers now rather than when it is collected. The next `iter()` starts new ones."""
-        self._crews.close()
+        self._loaders.close()
         self._iterator = None
 
     def __enter__(self) -> Self:
@@ -128,16 +128,16 @@ class DataLoader(data.DataLoader[_Sample]):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and the place, and nothing that runs."""
-        crews, mark = self._crews, self._bookmark
-        kept = (crews.cluster, crews.device, mark.place, mark.restored, mark.skip)
-        others = {name: value for name, value in vars(self).items() if name not in ("_crews", "_bookmark")}
-        return others | dict(zip(_PICKLED, kept, strict=True), _iterator=None, _job_key=crews.key)
+        loaders, mark = self._loaders, self._bookmark
+        kept = (loaders.cluster, loaders.device, mark.place, mark.restored, mark.skip)
+        others = {name: value for name, value in vars(self).items() if name not in ("_loaders", "_bookmark")}
+        return others | dict(zip(_PICKLED, kept, strict=True), _iterator=None, _job_key=loaders.key)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         cluster, device, *mark = (attributes[name] for name in _PICKLED)
         others = {name: value for name, value in attributes.items() if name not in _PICKLED}
-        crews = Crews(cluster, device, others.pop("_job_key", None))
-        self.__dict__.update(others, _crews=crews, _bookmark=Bookmark(*mark))
+        loaders = LoaderFactory(cluster, device, others.pop("_job_key", None))
+        self.__dict__.update(others, _loaders=loaders, _bookmark=Bookmark(*mark))
 
     def __getattr__(self, name: str) -> Any:
         if name == "_is_accelerate_prepared":
@@ -150,7 +150,7 @@ class DataLoader(data.DataLoader[_Sample]):  # type: ignore[misc]
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def check_worker_number_rationality(self) -> None:
-        if not self._crews.address:
+        if not self._loaders.address:
             super().check_worker_number_rationality()
 
     def _origin(self) -> Origin:

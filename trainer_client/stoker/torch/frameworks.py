@@ -14,7 +14,7 @@ from stoker.cluster import Cluster
 from stoker.torch import state
 from stoker.torch.dataloader import DataLoader
 from stoker_protocol.arguments import show
-from stoker_protocol.seeds import derive
+from stoker_protocol.determinism.seeds import derive
 
 _BATCHING = ("batch_size", "sampler", "drop_last")
 
@@ -35,7 +35,7 @@ def prepare(framework: Any, loader: DataLoader[Any], **options: Any) -> Any:
     loader._is_accelerate_prepared = False  # so that it does not warn
     try:
         prepared = framework.prepare_data_loader(loader, **options)
-        return _exchange(prepared, loader._crews.cluster, loader._crews.device, loader._crews.key)
+        return _exchange(prepared, loader._loaders.cluster, loader._loaders.device, loader._loaders.key)
     finally:
         del loader._is_accelerate_prepared
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker_protocol import tagged_json
-from stoker_protocol.seeds import derive
+from stoker_protocol.determinism import tagged_json
+from stoker_protocol.determinism.seeds import derive
 
 
 class Generator(NamedTuple):

@@ -14,13 +14,14 @@ from typing import Any
 
 from torch.utils.data._utils import worker as stock
 
+from stoker.extension import Adapter, Verbatim, this_executor
 from stoker.torch import collation, datapipes, generators
 from stoker.torch.collation import NoSample
 from stoker.torch.generators import GLOBALS
-from stoker_protocol import adapting, epoch_owners, holdings
-from stoker_protocol.adapting import Adapter, Verbatim
 from stoker_protocol.arrays import as_array
-from stoker_protocol.seeds import derive
+from stoker_protocol.determinism import object_walk
+from stoker_protocol.determinism.seeds import derive
+from stoker_protocol.inspection import epoch_owners
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ class Workers:
 
 def _outline(dataset: Any) -> list[Any]:
     """What a key does not vouch for: a trainer calls `set_epoch` on one dataset under one key."""
-    owners = [value for _, value in holdings.walk({"dataset": dataset}) if hasattr(type(value), "set_epoch")]
+    owners = [
+        value for _, value in object_walk.walk({"dataset": dataset}) if hasattr(type(value), "set_epoch")
+    ]
     length = None
     with contextlib.suppress(TypeError, NotImplementedError):
         length = len(dataset)
@@ -87,7 +90,7 @@ class Indexed(Adapter):
 
     def set_epoch(self, lap: int = 0) -> None:
         if not self._entered:
-            self.workers.enter(self.dataset, adapting.executor_number % self.workers.count, lap)
+            self.workers.enter(self.dataset, this_executor.number % self.workers.count, lap)
             self._entered = True
 
 
@@ -168,7 +171,7 @@ class Batches(Adapter):
         dataset, collate, workers = self._hidden[0]
         own, lap, base_seed = next(iter(self._kept), None), self._lap, workers.base_seed
         if own is None:
-            if adapting.executors_lost and base_seed not in (None, lap) and not datapipes.is_pipe(dataset):
+            if this_executor.lost_before and base_seed not in (None, lap) and not datapipes.is_pipe(dataset):
                 raise RuntimeError(
                     f"persistent worker {number} has died, and its copy of the dataset may have held state "
                     "from earlier epochs. Without persistent_workers, one that dies is replaced"

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from stoker.state import check_version
+from stoker.extension import check_version
 from stoker.torch import generators
 from stoker_protocol.arguments import show
 from stoker_protocol.errors import StateError

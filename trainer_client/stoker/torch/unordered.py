@@ -2,7 +2,7 @@
 
 from stoker.torch.state import Place
 from stoker_protocol.limits import MAX_BATCH_SIZE
-from stoker_protocol.orders import Order, Read
+from stoker_protocol.messages.orders import Order, Read
 
 
 class Unordered:

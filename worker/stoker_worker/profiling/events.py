@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from stoker_protocol.orders import Record
+from stoker_protocol.messages.orders import Record
 
 
 class Work(enum.StrEnum):

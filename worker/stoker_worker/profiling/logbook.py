@@ -11,10 +11,11 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from stoker_protocol import machine, shared_memory
 from stoker_protocol.adapting import Adapter
 from stoker_protocol.arrays import Array
-from stoker_worker import stopping
+from stoker_protocol.ring import memfd
+from stoker_protocol.system import machine
+from stoker_worker.process import stopping
 from stoker_worker.profiling.events import Event
 
 BALLAST, CORES = -1, -2
@@ -37,7 +38,7 @@ class Logbook:
     """`run` tells one profile from another. On a worker it is a source, which the trainer reads by offset."""
 
     def __init__(self, run: str, on_worker: bool) -> None:
-        self._fd = shared_memory.create(_name(run, _server() if on_worker else 0), 0)
+        self._fd = memfd.create(_name(run, _server() if on_worker else 0), 0)
         self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
 
     def read(self, offset: int) -> Page:

@@ -10,9 +10,9 @@ import cloudpickle
 import xxhash
 
 from stoker_protocol.arrays import IMMUTABLE
-from stoker_protocol.culprit import _parts
 from stoker_protocol.faults import clipped
-from stoker_protocol.pickling import JobPickler
+from stoker_protocol.shipping.pickler import JobPickler
+from stoker_protocol.shipping.unpicklable import _parts
 from stoker_worker.profiling.events import Work
 from stoker_worker.profiling.recorder import Recorder, headline
 

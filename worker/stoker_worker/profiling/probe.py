@@ -10,9 +10,9 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stoker_protocol.adapting import Adapter
+from stoker_protocol.adapting import Adapter, WithRunner
 from stoker_protocol.sources import COLLATES, Factory, Job, Map
-from stoker_worker import setup
+from stoker_worker.executor import job_setup
 from stoker_worker.profiling import imports, survey
 from stoker_worker.profiling.events import Defined, Pickling, Work
 from stoker_worker.profiling.logbook import Pen
@@ -45,7 +45,7 @@ class Probe(Adapter):
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrived, (self._plan, self.name)
 
-    def __call__(self, job: Job) -> setup.WithRunner:
+    def __call__(self, job: Job) -> WithRunner:
         """The job's source and collate may be "module:name"."""
         unpickled = self._recorder is not None
         recorder = self._recorder or self._watch()
@@ -60,17 +60,15 @@ class Probe(Adapter):
         self._recorder, self._job = None, prepared.job
         if given is not None:
             self._weigh(given)
-        return setup.WithRunner(
-            prepared.source, lambda note: TimedRunner(prepared, note, self._in_executor())
-        )
+        return WithRunner(prepared.source, lambda status: TimedRunner(prepared, status, self._in_executor()))
 
     def initialise_executor(self) -> None:
         with self._in_executor().span(Work.WORKER_INIT):
-            setup.initialise_executor(self._job)
+            job_setup.initialise_executor(self._job)
 
     def _build(
         self, recorder: Recorder, job: Job, source: Any, named: bool, unpickled: bool
-    ) -> tuple[setup.Prepared, Any]:
+    ) -> tuple[job_setup.Prepared, Any]:
         """With what a trainer would pickle, if none has."""
         unseen = named or survey.is_builder(source)
         with recorder.span(Work.BUILD):
@@ -88,9 +86,9 @@ class Probe(Adapter):
             if isinstance(source, Map):
                 keys = survey.first_keys(recorder, source, self._plan.samples, self._plan.seconds)
                 source = Map(keys, source.fn)
-            prepared = setup.prepare(replace(job, source=source), unpickled=unpickled)
+            prepared = job_setup.prepare(replace(job, source=source), unpickled=unpickled)
             if isinstance(prepared.source, Map):  # a Factory's Map looks its keys up by position
-                prepared = setup.prepare(
+                prepared = job_setup.prepare(
                     replace(prepared.job, source=_giving(prepared.source)), unpickled=True
                 )
             factory = isinstance(given, Factory)
@@ -152,7 +150,7 @@ def _built(builder: Any) -> Any:
 def _find(recorder: Recorder, target: str) -> Any:
     module, _, name = target.partition(":")
     with recorder.span(Work.FIND, target):
-        found = setup.target_of(Factory(target))
+        found = job_setup.target_of(Factory(target))
     if not survey.is_builder(found):
         with contextlib.suppress(OSError, TypeError, SyntaxError):
             for statement in ast.parse(inspect.getsource(sys.modules[module])).body:

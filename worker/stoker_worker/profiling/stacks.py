@@ -21,7 +21,6 @@ from stoker_worker.profiling.timers import Timer
 TICK_SECONDS = 0.005
 _MAX_FRAMES = 40
 _METHODS = ("__getitem__", "__next__", "__iter__", "__call__")
-_OURS = re.compile("/stoker_worker/|^<stoker_worker ")
 # Both are ignored by default, so a library that resets handlers is not killed.
 _TICK, _DUMP = signal.SIGURG, signal.SIGWINCH
 
@@ -77,7 +76,7 @@ def stack_of(frame: FrameType | None) -> Stack:
     if frame and frame.f_lineno == frame.f_code.co_firstlineno and frame.f_lasti <= 4:
         frame = frame.f_back  # just entered: the time went into an operator of its caller's
     frames = []
-    while frame and not _OURS.search(file := frame.f_code.co_filename):
+    while frame and "/stoker_worker/" not in (file := frame.f_code.co_filename):
         if not file.startswith("<frozen importlib") and "/stoker_protocol/" not in file:
             frames.append(Frame(frame.f_code.co_qualname, _as_shipped(file), frame.f_lineno or 0))
         frame = frame.f_back

@@ -8,11 +8,12 @@ import warnings
 from collections.abc import Callable, Sized
 from typing import Any
 
-from stoker_protocol import sources, traits
-from stoker_protocol.exits import cause_of_death
+from stoker_protocol import sources
 from stoker_protocol.faults import clipped
+from stoker_protocol.inspection import traits
 from stoker_protocol.sources import Factory, Map
-from stoker_worker import inheritance, lifetime
+from stoker_protocol.system.exits import cause_of_death
+from stoker_worker.process import after_fork, lifetime
 from stoker_worker.profiling.events import Described, Pickling, Work
 from stoker_worker.profiling.pickles import Scale
 from stoker_worker.profiling.recorder import Recorder, headline
@@ -69,10 +70,10 @@ def weigh(recorder: Recorder, source: Any) -> None:
 
 def in_fork(body: Callable[[], object], seconds: float) -> str | None:
     """Whatever `body` changes stays in the fork. Returns what became of it, unless it came to its end."""
-    offsets = inheritance.read_offsets()
+    offsets = after_fork.read_offsets()
 
     def child() -> None:
-        inheritance.leave_trainer(offsets)
+        after_fork.leave_trainer(offsets)
         body()
 
     with warnings.catch_warnings():

@@ -4,7 +4,7 @@ import ctypes
 import os
 import time
 
-from stoker_protocol.syscalls import libc
+from stoker_protocol.system.syscalls import libc
 
 _library = libc if hasattr(libc, "timer_create") else ctypes.CDLL("librt.so.1", use_errno=True)
 

@@ -12,18 +12,20 @@ from stoker_protocol.arguments import show
 from stoker_protocol.arrays import IMMUTABLE, SCALAR_DTYPES, as_array, is_numpy_scalar
 from stoker_protocol.collate import Mismatch
 from stoker_protocol.faults import clipped
-from stoker_protocol.messages import Done, Form, Kind, Task
-from stoker_protocol.orders import Read
+from stoker_protocol.messages.orders import Read
+from stoker_protocol.messages.tasks import Done, Form, Kind, Task
 from stoker_protocol.packing import Packed, unpack
-from stoker_protocol.shared_memory import RingView
+from stoker_protocol.ring.memfd import RingView
 from stoker_protocol.sources import Map, callback_of
 from stoker_protocol.tree import flatten
-from stoker_worker import runner
+from stoker_worker.executor import runner
+from stoker_worker.executor.cached_samples import CachedSamples
+from stoker_worker.executor.job_setup import Prepared
+from stoker_worker.executor.rows import RowWriter
+from stoker_worker.executor.sampling import Failure, Sampling
 from stoker_worker.profiling.events import Label, Ragged, Stack, Unpacked, Work
 from stoker_worker.profiling.recorder import Recorder, headline
 from stoker_worker.profiling.stacks import entry_of
-from stoker_worker.sampling import Failure, Sampling
-from stoker_worker.setup import Prepared
 
 _UNPACKINGS = 2  # in each executor
 
@@ -31,8 +33,8 @@ _UNPACKINGS = 2  # in each executor
 class TimedRunner(runner.Runner):
     """Prefetch goes on into a second pass. Those tasks are not recorded."""
 
-    def __init__(self, prepared: Prepared, note: memoryview, recorder: Recorder) -> None:
-        super().__init__(prepared, note)
+    def __init__(self, prepared: Prepared, status: memoryview, recorder: Recorder) -> None:
+        super().__init__(prepared, status)
         self._recorder = recorder
         self._entry = entry_of(callback_of(prepared.source))
         self._unpackings = 0
@@ -77,10 +79,12 @@ class TimedRunner(runner.Runner):
         with contextlib.nullcontext() if lap else self._recorder.span(Work.SET_EPOCH):
             super()._enter_lap(lap)
 
-    def _sampling(self) -> Sampling:
+    def _sampling(self, writer: RowWriter | None = None, cached: CachedSamples | None = None) -> Sampling:
         if self._task.order.lap:
-            return super()._sampling()
-        made = _TimedSampling(self._prepared, self.seeder, self._note, self._task, self._done)
+            return super()._sampling(writer, cached)
+        made = _TimedSampling(
+            self._prepared, self.seeder, self._status, self._task, self._done, writer, cached
+        )
         made.recorder, made.entry = self._recorder, self._entry
         return made
 
@@ -119,11 +123,13 @@ class _TimedSampling(Sampling):
     recorder: Recorder
     entry: Stack
 
-    def one_by_one(self, get: Callable[[Any], Any] | None = None) -> None:
+    def one_by_one(self, get: Callable[[Any], Any] | None = None, *, makes_plain: bool = False) -> None:
         call, rows = get or self._getter(), itertools.count(self._task.first)
         info = self._prepared.info
         count = runner._length if info.whole and info.kind is Kind.CALLBACK else lambda sample: 1
-        super().one_by_one(lambda key: self._timed(call, key, self._label(key), next(rows), count))
+        super().one_by_one(
+            lambda key: self._timed(call, key, self._label(key), next(rows), count), makes_plain=makes_plain
+        )
 
     def all_at_once(self) -> Any:
         whole, labels = super().all_at_once, [self._label(key) for key in self._keys]

@@ -1,1 +1,4 @@
-"""`stoker worker`: the server behind listeners, with jobs that stay warm for many trainers."""
+"""The `stoker worker` process: listeners, warm jobs and metrics around the server.
+
+It may import `server` and `process`. Only `preload_script`, a process of its own, imports `executor`.
+"""

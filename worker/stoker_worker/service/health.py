@@ -6,8 +6,8 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler
 
-from stoker_worker.service import exposition
-from stoker_worker.service.readings import Reading
+from stoker_worker.service import prometheus_text
+from stoker_worker.service.metrics import Reading
 
 _STUCK_SECONDS = 30.0
 _MAX_CALLERS = 64
@@ -31,7 +31,7 @@ class Health(socketserver.ThreadingTCPServer):
         """Rendered once for each reading, so that no number of callers can take the GIL from the loop."""
         with self._rendering:
             if self._rendered[0] is not (readings := self.readings):
-                self._rendered = readings, exposition.render(readings)
+                self._rendered = readings, prometheus_text.render(readings)
             return self._rendered[1]
 
     def verify_request(self, request: object, client_address: object) -> bool:
@@ -50,7 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
         problems = {"/metrics": stuck, "/healthz": stuck, "/readyz": stuck or self.server.not_ready}
         path = self.path.partition("?")[0]
         if path == "/metrics" and not stuck:
-            self._answer(200, self.server.metrics(), exposition.CONTENT_TYPE)
+            self._answer(200, self.server.metrics(), prometheus_text.CONTENT_TYPE)
             return
         problem = problems.get(path, "not found")
         status = 404 if path not in problems else 503 if problem else 200

@@ -7,26 +7,27 @@ import secrets
 import socket
 import stat
 
-from stoker_protocol import auth, wire
-from stoker_protocol.addresses import Place
-from stoker_protocol.loop import Link, Loop
-from stoker_worker.service.events import log_refusal
-from stoker_worker.service.host import Host
+from stoker_protocol.messages import wire
+from stoker_protocol.net import auth
+from stoker_protocol.net.addresses import Endpoint
+from stoker_protocol.system.loop import Link, Loop
+from stoker_worker.service.log import log_refusal
 from stoker_worker.service.session import Session
+from stoker_worker.service.worker_state import WorkerState
 
 _GREETING_SECONDS = 10.0
 
 
 class IpcListener:
-    def __init__(self, loop: Loop, host: Host, place: Place, tokens: tuple[str, ...]) -> None:
-        self.place = place
+    def __init__(self, loop: Loop, worker: WorkerState, endpoint: Endpoint, tokens: tuple[str, ...]) -> None:
+        self.endpoint = endpoint
         self._loop = loop
-        self._host = host
+        self._worker = worker
         self._tokens = tokens
-        _remove_if_stale(place.host)
+        _remove_if_stale(endpoint.host)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
-        self._socket.bind(place.host)
-        os.chmod(place.host, 0o666 if tokens else 0o600)
+        self._socket.bind(endpoint.host)
+        os.chmod(endpoint.host, 0o666 if tokens else 0o600)
         self._socket.listen(128)
         loop.watch(self._socket.fileno(), self._accept)
 
@@ -34,18 +35,18 @@ class IpcListener:
         self._loop.forget(self._socket.fileno())
         self._socket.close()
         with contextlib.suppress(OSError):
-            os.unlink(self.place.host)
+            os.unlink(self.endpoint.host)
 
     def _accept(self, events: int) -> None:
         with contextlib.suppress(OSError):
             peer, _ = self._socket.accept()
-            _Caller(self._loop, self._host, self._tokens, peer)
+            _Caller(self._loop, self._worker, self._tokens, peer)
 
 
 class _Caller:
-    def __init__(self, loop: Loop, host: Host, tokens: tuple[str, ...], peer: socket.socket) -> None:
+    def __init__(self, loop: Loop, worker: WorkerState, tokens: tuple[str, ...], peer: socket.socket) -> None:
         self._loop = loop
-        self._host = host
+        self._worker = worker
         self._tokens = tokens
         self._same_user = auth.is_same_user(peer)
         self._nonce = secrets.token_bytes(32)
@@ -73,11 +74,11 @@ class _Caller:
                 wire.Refusal("did not accept the token: give both sides the same STOKER_TOKEN", "auth")
             )
             return
-        answer = self._host.answer(message)
+        answer = self._worker.answer(message)
         if isinstance(answer, wire.Welcome):
             answer.proofs = auth.proofs(self._tokens, b"worker", message.nonce)
             self._link.trust(True)
-            self._session = Session(self._host, message.name, self._link.send, self._link.close, None)
+            self._session = Session(self._worker, message.name, self._link.send, self._link.close, None)
         self._link.send(answer)
 
     def _gone(self) -> None:

@@ -11,18 +11,18 @@ from typing import Protocol, runtime_checkable
 
 from msgspec.structs import replace
 
-from stoker_protocol import imported
 from stoker_protocol.arguments import show
-from stoker_protocol.drift import differing
-from stoker_protocol.loop import Loop
-from stoker_protocol.messages import Broken, Fault, Manifest, Notice, Ready, Report
-from stoker_protocol.wire import JobStatus
-from stoker_worker.pool import Pool
-from stoker_worker.server import Server
-from stoker_worker.service.events import log
-from stoker_worker.service.folders import Folders
+from stoker_protocol.messages.tasks import Broken, Fault, Manifest, Notice, Ready, Report
+from stoker_protocol.messages.wire import JobStatus
+from stoker_protocol.shipping import imports
+from stoker_protocol.shipping.differences import differing
+from stoker_protocol.system.loop import Loop
+from stoker_worker.server.core import Server
+from stoker_worker.server.job_processes import JobProcesses
+from stoker_worker.service.code_folders import CodeFolders
 from stoker_worker.service.histogram import Histogram
-from stoker_worker.service.templates import Template, Templates, ids
+from stoker_worker.service.log import log
+from stoker_worker.service.standby import Template, Templates, ids
 
 START_STATES = ("warm", "warming", "cold")
 EVICTION_REASONS = ("idle", "memory", "too_large", "replaced", "asked_for")
@@ -33,7 +33,7 @@ _CRAMPED = "its cache takes no more samples while the worker's jobs hold nearly 
 _SET_UP_SECONDS = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0, 1200.0, 3600.0)
 
 
-class User(Protocol):
+class JobUser(Protocol):
     """A trainer's feed, or a preload."""
 
     preloads: bool
@@ -58,8 +58,8 @@ class WarmJob:
     manifest: Manifest
     born: float = field(default_factory=time.monotonic)
     used: float = field(default_factory=time.monotonic)
-    users: list[User] = field(default_factory=list)
-    sender: User | None = None
+    users: list[JobUser] = field(default_factory=list)
+    sender: JobUser | None = None
     payload_bytes: int = 0  # until it has been shipped
     size: int = 0  # its memory when it was last weighed
     folder: Path | None = None  # of its code
@@ -70,19 +70,19 @@ class WarmJob:
         return self.template.id
 
     @property
-    def pool(self) -> Pool:
-        return self.template.pool
+    def processes(self) -> JobProcesses:
+        return self.template.processes
 
     @property
     def ready(self) -> bool:
-        return isinstance(self.pool.verdict, Ready)
+        return isinstance(self.processes.verdict, Ready)
 
     @property
     def preloaded(self) -> bool:
         return any(user.preloads for user in self.users)
 
     def memory(self) -> int:
-        return self.pool.memory() + self.payload_bytes
+        return self.processes.memory() + self.payload_bytes
 
 
 class Jobs:
@@ -95,7 +95,7 @@ class Jobs:
         self.memory = memory
         self._idle_seconds = idle_seconds
         self.templates = Templates(loop, server, executors)
-        self._folders = Folders()
+        self._folders = CodeFolders()
         self._current: dict[str, WarmJob] = {}  # by digest
         self._all: list[WarmJob] = []  # and the retired ones that are still in use
         self._aliases: dict[str, Manifest] = {}
@@ -108,7 +108,7 @@ class Jobs:
 
     def __iter__(self) -> Iterator[WarmJob]:
         """Those that have not failed, oldest first."""
-        return (job for job in self._all if not isinstance(job.pool.verdict, Broken))
+        return (job for job in self._all if not isinstance(job.processes.verdict, Broken))
 
     def stock(self, manifest: Manifest, fd: int, env: dict[str, str]) -> None:
         """This job is always started from `fd`, which the caller keeps open."""
@@ -116,7 +116,7 @@ class Jobs:
         # A trainer that does not have the module names the job without its code.
         self._aliases[replace(manifest, code={}).digest()] = manifest
 
-    def join(self, manifest: Manifest, max_age: float | None, user: User) -> WarmJob:
+    def join(self, manifest: Manifest, max_age: float | None, user: JobUser) -> WarmJob:
         manifest = self._aliases.get(manifest.digest(), manifest)
         job = self._current.get(manifest.digest())
         stale = job and _why_stale(job, max_age)
@@ -134,7 +134,7 @@ class Jobs:
         self._ask(job)
         return job
 
-    def leave(self, job: WarmJob, user: User) -> None:
+    def leave(self, job: WarmJob, user: JobUser) -> None:
         job.users.remove(user)
         job.used = time.monotonic()
         if job.sender is user:
@@ -152,12 +152,12 @@ class Jobs:
         try:
             job.folder = self._folders.make(job.id)
         except OSError as error:
-            job.pool.fail(
+            job.processes.fail(
                 Fault(f"has no folder for its code on the worker ({error}): check the worker's TMPDIR")
             )
             return
         job.template.launch(env)
-        job.pool.load(fd, code_folder=os.fsencode(job.folder))
+        job.processes.load(fd, code_folder=os.fsencode(job.folder))
 
     def evict(self, manifest: Manifest) -> bool:
         job = self._current.get(self._aliases.get(manifest.digest(), manifest).digest())
@@ -234,10 +234,10 @@ class Jobs:
         digest = job.manifest.digest()
         if self._current.get(digest) is job:
             del self._current[digest]
-            if job.payload_bytes and not isinstance(job.pool.verdict, Broken):
+            if job.payload_bytes and not isinstance(job.processes.verdict, Broken):
                 self.evictions[reason.replace(" ", "_")] += 1
         if job in self._all and not job.users:
-            if job.payload_bytes and not isinstance(job.pool.verdict, Broken):
+            if job.payload_bytes and not isinstance(job.processes.verdict, Broken):
                 log("job_evicted", job=job.manifest.name, digest=digest, reason=reason)
             self._end(job)
         for user in list(job.users):
@@ -271,7 +271,7 @@ class Jobs:
         if sum(sizes.values()) > self.memory:
             job = max(sizes, key=sizes.__getitem__)
             self.evictions["too_large"] += 1
-            job.pool.fail(
+            job.processes.fail(
                 Fault(
                     f"was ended because it holds {sizes[job] >> 20:,} MiB of memory, and the worker has "
                     f"{self.memory >> 20:,} MiB for all its jobs. Raise its --memory, or load less"
@@ -280,7 +280,7 @@ class Jobs:
 
     def _halt_caches(self, halted: bool) -> None:
         for job in self:
-            if job.pool.halt_cache(halted) and halted and not job.cramped:
+            if job.processes.halt_cache(halted) and halted and not job.cramped:
                 job.cramped = True
                 for user in list(job.users):
                     user.notice(Notice(logging.WARNING, _CRAMPED))
@@ -303,13 +303,13 @@ class Jobs:
 
 
 def _why_stale(job: WarmJob, max_age: float | None) -> str | None:
-    began, verdict = job.pool.set_up_began, job.pool.verdict
+    began, verdict = job.processes.set_up_began, job.processes.verdict
     # Ranks that refresh together share a set-up that has not begun to read anything.
     if max_age is not None and began is not None and time.monotonic() - began > max_age:
         return "refresh() asked for that"
     if job.folder and job.ready and not all((job.folder / name).exists() for name in job.manifest.code):
         return "its code has been removed from the worker's temporary folder"
     for path, stamp in verdict.stamps.items() if isinstance(verdict, Ready) else ():
-        if imported.stamp_of(path) != stamp:
+        if imports.stamp_of(path) != stamp:
             return f"the worker's own {show(os.fsdecode(path))} has changed"
     return None

@@ -10,20 +10,23 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stoker_protocol import auth, machine, wire
-from stoker_protocol.addresses import Place
 from stoker_protocol.errors import AuthError, ClusterError
-from stoker_protocol.loop import Loop
-from stoker_worker import process_memory
-from stoker_worker.server import Server
-from stoker_worker.service import readings
-from stoker_worker.service.events import log
+from stoker_protocol.messages import wire
+from stoker_protocol.net import auth
+from stoker_protocol.net.addresses import Endpoint
+from stoker_protocol.system import machine
+from stoker_protocol.system.loop import Loop
+from stoker_protocol.version import RELEASE
+from stoker_worker.process import memory_use
+from stoker_worker.server.core import Server
+from stoker_worker.service import metrics
 from stoker_worker.service.health import Health
-from stoker_worker.service.host import Host
 from stoker_worker.service.ipc import IpcListener
 from stoker_worker.service.jobs import Jobs
+from stoker_worker.service.log import log
 from stoker_worker.service.preload import Preload
 from stoker_worker.service.tcp import TcpListener
+from stoker_worker.service.worker_state import WorkerState
 
 _COLLECT_SECONDS = 10.0
 _DRAINING = (signal.SIGTERM, signal.SIGINT)
@@ -31,7 +34,7 @@ _DRAINING = (signal.SIGTERM, signal.SIGINT)
 
 @dataclass(frozen=True)
 class Config:
-    listen: list[Place]
+    listen: list[Endpoint]
     executors: int
     data_port: int
     metrics_port: int | None
@@ -47,7 +50,7 @@ class Service:
 
     def __init__(self, config: Config, closing: contextlib.ExitStack) -> None:
         tokens = auth.tokens()
-        if not tokens and any(place.port is not None for place in config.listen):
+        if not tokens and any(endpoint.port is not None for endpoint in config.listen):
             raise AuthError(f"a worker does not listen on TCP without a token. {auth.HOW_TO}")
         self._config = config
         loop = self._loop = Loop()
@@ -60,13 +63,13 @@ class Service:
         )
         closing.callback(self._serve_until, lambda: server.empty)
         closing.callback(jobs.close)
-        self._host = Host(
+        self._worker = WorkerState(
             socket.gethostname(), server, jobs, config.executors, config.memory, config.compiled
         )
         self._health: Health | None = None
         self._listen(tokens, closing)
         jobs.templates.stand_by()
-        if unkept := process_memory.unkept_bounds():
+        if unkept := memory_use.unkept_bounds():
             log("unkept_bounds", "warning", text=unkept.text)
         self._preloads = [Preload(loop, jobs, target) for target in config.preload]
         for preload in self._preloads:
@@ -76,7 +79,7 @@ class Service:
         self._tick()
 
     def serve(self) -> None:
-        sessions = self._host.sessions
+        sessions = self._worker.sessions
 
         def drained() -> bool:
             stop_at = self._stop_at
@@ -101,44 +104,46 @@ class Service:
         config = self._config
         listeners: list[IpcListener | TcpListener] = []
         try:
-            for place in config.listen:
-                where = f"{place}" + (
-                    f" and port {config.data_port}" if config.data_port and place.port else ""
+            for endpoint in config.listen:
+                where = f"{endpoint}" + (
+                    f" and port {config.data_port}" if config.data_port and endpoint.port else ""
                 )
-                if place.port is None:
-                    listeners.append(IpcListener(self._loop, self._host, place, tokens))
+                if endpoint.port is None:
+                    listeners.append(IpcListener(self._loop, self._worker, endpoint, tokens))
                 else:
-                    listeners.append(TcpListener(self._loop, self._host, place, config.data_port, tokens))
+                    listeners.append(
+                        TcpListener(self._loop, self._worker, endpoint, config.data_port, tokens)
+                    )
                 closing.callback(listeners[-1].close)
             if config.metrics_port is not None:
                 where = f"the metrics port {config.metrics_port}"
-                hosts = [each.place.host for each in listeners if isinstance(each, TcpListener)]
-                first = readings.take(self._host, ready=False)
+                hosts = [each.endpoint.host for each in listeners if isinstance(each, TcpListener)]
+                first = metrics.take(self._worker, ready=False)
                 self._health = Health(hosts[0] if hosts else "127.0.0.1", config.metrics_port, first)
         except OSError as error:
             raise ClusterError(f"cannot listen on {where}: {error.strerror or error}") from None
         for listener in listeners:
             log(
                 "listening",
-                address=str(listener.place),
+                address=str(listener.endpoint),
                 data_port=getattr(listener, "data_port", None),
                 metrics_port=self._health and self._health.server_address[1],
                 executors=config.executors,
-                version=wire.RELEASE,
+                version=RELEASE,
                 compiled=config.compiled,
             )
 
     def _tick(self) -> None:
         self._loop.later(wire.PING_SECONDS, self._tick)
-        host = self._host
-        for session in list(host.sessions):
+        worker = self._worker
+        for session in list(worker.sessions):
             session.ping()
-        host.ledger.tick(time.monotonic(), host.server.running(), host.executors)
+        worker.usage.tick(time.monotonic(), worker.server.running(), worker.executors)
         warm = all([preload.warm for preload in self._preloads])  # noqa: C419 (each notes what it sees)
         if self._health:
             self._health.beat = time.monotonic()
-            self._health.not_ready = "draining" if host.draining else None if warm else "preloading"
-            self._health.readings = readings.take(host, ready=self._health.not_ready is None)
+            self._health.not_ready = "draining" if worker.draining else None if warm else "preloading"
+            self._health.readings = metrics.take(worker, ready=self._health.not_ready is None)
         if warm and not self._announced:
             self._announced = True
             log("ready")
@@ -162,15 +167,15 @@ class Service:
     def _drain(self, number: int) -> None:
         if number not in _DRAINING:
             return
-        if self._host.draining:
+        if self._worker.draining:
             self._stop_at = 0.0
             return
-        self._host.draining = True
+        self._worker.draining = True
         self._stop_at = time.monotonic() + self._config.drain_seconds
         if self._health:
             self._health.not_ready = "draining"
         log("draining", signal=signal.Signals(number).name)
-        for session in self._host.sessions:
+        for session in self._worker.sessions:
             session.drain()
 
 

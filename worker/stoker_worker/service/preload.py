@@ -5,13 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from stoker_protocol import channel
-from stoker_protocol.loop import Loop
-from stoker_protocol.messages import Broken, Notice
-from stoker_protocol.parcel import Parcel
-from stoker_worker import environment
-from stoker_worker.service.events import log
+from stoker_protocol.messages.tasks import Broken, Notice
+from stoker_protocol.shipping.snapshot_link import SnapshotLink
+from stoker_protocol.system import channel
+from stoker_protocol.system.loop import Loop
+from stoker_worker.process import environment
 from stoker_worker.service.jobs import Jobs, WarmJob
+from stoker_worker.service.log import log
 
 _RETRY_SECONDS = 30.0
 _FIRST_IMPORT_RETRY_SECONDS = 1.0
@@ -37,7 +37,7 @@ class Preload:
 
     def close(self) -> None:
         self._closed = True
-        self._parcel.close()
+        self._snapshot.close()
         self._reap()
 
     def notice(self, notice: Notice) -> None:
@@ -47,7 +47,7 @@ class Preload:
         job, self._job = self._job, None
         if job is not None:
             self._jobs.leave(job, self)
-            if isinstance(job.pool.verdict, Broken):
+            if isinstance(job.processes.verdict, Broken):
                 self._loop.later(1.0 if self._was_warm else _RETRY_SECONDS, self._join)
                 self._was_warm = False
             else:
@@ -57,8 +57,8 @@ class Preload:
         if self._closed:
             return
         ours, theirs = channel.pair()
-        self._parcel = Parcel(self._loop, ours)
-        self._parcel.listeners.append(self._offered)
+        self._snapshot = SnapshotLink(self._loop, ours)
+        self._snapshot.listeners.append(self._offered)
         script = Path(__file__).with_name("preload_script.py")
         self._process = subprocess.Popen(
             [
@@ -79,23 +79,23 @@ class Preload:
         os.close(theirs)
 
     def _offered(self) -> None:
-        parcel = self._parcel
-        if fault := parcel.fault:
+        snapshot = self._snapshot
+        if fault := snapshot.fault:
             log("job_failed", "error", job=self._target, reason=fault.summary, traceback=fault.traceback)
             # Nothing restarts a pod that is only unready, and a mount or a server may just be late.
-            self._loop.soon(parcel.close)
+            self._loop.soon(snapshot.close)
             self._loop.later(self._delay, self._import)
             self._delay = min(2 * self._delay, _RETRY_SECONDS)
-        elif parcel.manifest and parcel.payload is not None:
-            self._jobs.stock(parcel.manifest, parcel.payload, parcel.env)
+        elif snapshot.manifest and snapshot.payload is not None:
+            self._jobs.stock(snapshot.manifest, snapshot.payload, snapshot.env)
             self._join()
         else:
             return
         self._reap()
 
     def _join(self) -> None:
-        if self._parcel.manifest and self._parcel.payload is not None:
-            self._job = self._jobs.join(self._parcel.manifest, None, self)
+        if self._snapshot.manifest and self._snapshot.payload is not None:
+            self._job = self._jobs.join(self._snapshot.manifest, None, self)
 
     def _reap(self) -> None:
         self._process.kill()

@@ -4,18 +4,20 @@ import sys
 
 
 def main(channel_fd: int, target: str) -> None:
-    from stoker_protocol.channel import Channel
     from stoker_protocol.faults import fault_of
-    from stoker_protocol.messages import Broken, Pack
-    from stoker_protocol.offering import offer
+    from stoker_protocol.messages.local import Pack
+    from stoker_protocol.messages.tasks import Broken
+    from stoker_protocol.shipping.job_offer import offer
     from stoker_protocol.sources import Factory, Job
-    from stoker_worker import lifetime, setup
+    from stoker_protocol.system.channel import Channel
+    from stoker_worker.executor import job_setup
+    from stoker_worker.process import lifetime
 
     def run() -> None:
         server: Channel[Pack] = Channel(channel_fd, Pack)
         lifetime.tie_to_server(server)
         try:
-            found = setup.target_of(Factory(target))
+            found = job_setup.target_of(Factory(target))
         except BaseException as error:
             server.send(Broken(fault_of(error, "could not be imported:")))
             return

@@ -4,14 +4,14 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from stoker_protocol import wire
-from stoker_protocol.messages import Returned
-from stoker_protocol.syscalls import memfd_create
-from stoker_worker.service.events import log
-from stoker_worker.service.feeds import Feed
-from stoker_worker.service.host import Host
-from stoker_worker.service.outflow import Outflow
-from stoker_worker.service.outlet import Budget
+from stoker_protocol.messages import wire
+from stoker_protocol.messages.tasks import Returned
+from stoker_protocol.system.syscalls import memfd_create
+from stoker_worker.service.data_sender import DataSender
+from stoker_worker.service.log import log
+from stoker_worker.service.remote_feed import RemoteFeed
+from stoker_worker.service.result_ring import Budget
+from stoker_worker.service.worker_state import WorkerState
 
 SILENCE_SECONDS = 60.0
 _MAX_FEEDS = 1024
@@ -22,24 +22,24 @@ class Session:
 
     def __init__(
         self,
-        host: Host,
+        worker: WorkerState,
         trainer: str,
         send: Callable[[wire.FromWorker, Sequence[int]], None],
         hang_up: Callable[[], None],
-        outflow: Outflow | None,
+        data_sender: DataSender | None,
     ) -> None:
         self.budget = Budget()
-        self.outflow = outflow
+        self.data_sender = data_sender
         self.trainer = trainer[:200]
-        self.ledger = host.ledger
-        self._host = host
+        self.usage = worker.usage
+        self._worker = worker
         self._send = send
         self._hang_up = hang_up
-        self._feeds: dict[int, Feed] = {}
+        self._feeds: dict[int, RemoteFeed] = {}
         self._uploads: dict[int, tuple[int, int]] = {}  # a descriptor, and the bytes still to come
         self._stored = 0
         self._heard = time.monotonic()
-        host.sessions.append(self)
+        worker.sessions.append(self)
         log("trainer_connected", trainer=self.trainer)
 
     @property
@@ -49,7 +49,7 @@ class Session:
     @property
     def idle(self) -> bool:
         return not any(feed.owed for feed in self._feeds.values()) and (
-            not self.outflow or self.outflow.empty
+            not self.data_sender or self.data_sender.empty
         )
 
     def send(self, message: wire.FromWorker, fds: Sequence[int] = ()) -> None:
@@ -59,7 +59,7 @@ class Session:
         """Whatever goes wrong here costs this session, and nobody else."""
         self._heard = time.monotonic()
         try:
-            if self in self._host.sessions:
+            if self in self._worker.sessions:
                 self._handle(message, fds)
         except Exception as error:
             self.close(f"it sent {type(message).__name__}, which failed: {error!r}")
@@ -71,7 +71,9 @@ class Session:
             self.close(f"it has been silent for {SILENCE_SECONDS:.0f} s")
             return
         found = {
-            name: self._host.server.oldest_running(feed.id) for name, feed in self._feeds.items() if feed.owed
+            name: self._worker.server.oldest_running(feed.id)
+            for name, feed in self._feeds.items()
+            if feed.owed
         }
         self.send(
             wire.Ping(tuple((name, each[0].id, each[1], each[2]) for name, each in found.items() if each))
@@ -83,8 +85,8 @@ class Session:
             feed.cancel()
 
     def close(self, reason: str) -> None:
-        if self in self._host.sessions:
-            self._host.sessions.remove(self)
+        if self in self._worker.sessions:
+            self._worker.sessions.remove(self)
             log("trainer_left", trainer=self.trainer, reason=reason)
             while self._feeds:
                 self._feeds.popitem()[1].close()
@@ -93,21 +95,25 @@ class Session:
             self._hang_up()
 
     def _handle(self, message: wire.ToWorker, fds: list[int]) -> None:
-        host = self._host
+        worker = self._worker
         match message:
-            case wire.Run(task=task) if host.draining or task.feed not in self._feeds:  # a Close may pass it
+            case wire.Run(task=task) if (
+                worker.draining or task.feed not in self._feeds
+            ):  # a Close may pass it
                 for _, upload in message.uploads:
                     os.close(self._take_upload(upload))
                 self.send(wire.About(task.feed, Returned(task.id)))
             case wire.Run():
                 self._feeds[message.task.feed].run(message, self._take_upload)
-            case wire.Got() if self.outflow:
-                self.outflow.acknowledged(message.total)
+            case wire.Got() if self.data_sender:
+                self.data_sender.acknowledged(message.total)
             case wire.Open() if message.feed not in self._feeds and len(self._feeds) < _MAX_FEEDS:
                 ring = fds.pop() if fds else None
-                self._feeds[message.feed] = Feed(self, host.server, host.jobs, host.executors, message, ring)
+                self._feeds[message.feed] = RemoteFeed(
+                    self, worker.server, worker.jobs, worker.executors, message, ring
+                )
             case wire.Upload() if message.id not in self._uploads and len(self._uploads) < _MAX_FEEDS:
-                if message.size > host.memory:
+                if message.size > worker.memory:
                     raise ValueError(f"{message.size} bytes are more than the worker's memory")
                 self._uploads[message.id] = memfd_create("stoker-upload"), message.size
             case wire.Chunk():
@@ -123,8 +129,8 @@ class Session:
             case wire.Close():
                 self._feeds.pop(message.feed).close()
             case wire.Inquire():
-                evicted = message.evict is not None and host.jobs.evict(message.evict)
-                self.send(wire.Status(message.id, host.jobs.statuses(), evicted, host.activity()))
+                evicted = message.evict is not None and worker.jobs.evict(message.evict)
+                self.send(wire.Status(message.id, worker.jobs.statuses(), evicted, worker.activity()))
             case wire.Ping(pulse=pulse):
                 if pulse and pulse.feed in self._feeds:
                     self._feeds[pulse.feed].account.pulse(pulse)

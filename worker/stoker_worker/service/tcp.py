@@ -9,17 +9,18 @@ from collections.abc import Sequence
 import zmq
 from zmq.utils import z85
 
-from stoker_protocol import lanes, sockets, wire
-from stoker_protocol.addresses import Place
-from stoker_protocol.channel import decode, encode
-from stoker_protocol.loop import Loop
-from stoker_protocol.sockets import MORE, NOBLOCK, Reader
-from stoker_protocol.ucx import devices
-from stoker_protocol.ucx.link import UcxLink
-from stoker_worker.service.events import log, log_refusal
-from stoker_worker.service.host import Host
-from stoker_worker.service.outflow import Outflow
+from stoker_protocol.messages import wire
+from stoker_protocol.net import data_threads, zmq_sockets
+from stoker_protocol.net.addresses import Endpoint
+from stoker_protocol.net.ucx import devices
+from stoker_protocol.net.ucx.link import UcxLink
+from stoker_protocol.net.zmq_sockets import MORE, NOBLOCK, ZmqReader
+from stoker_protocol.system.channel import decode, encode
+from stoker_protocol.system.loop import Loop
+from stoker_worker.service.data_sender import DataSender
+from stoker_worker.service.log import log, log_refusal
 from stoker_worker.service.session import Session
+from stoker_worker.service.worker_state import WorkerState
 
 _ZAP_ENFORCE_DOMAIN = 93
 _UCX_ADVICE = "Check its UCX_NET_DEVICES and UCX_TLS"
@@ -27,35 +28,41 @@ _CLOSING_SECONDS = 2.0
 
 
 class TcpListener:
-    def __init__(self, loop: Loop, host: Host, place: Place, data_port: int, tokens: tuple[str, ...]) -> None:
+    def __init__(
+        self, loop: Loop, worker: WorkerState, endpoint: Endpoint, data_port: int, tokens: tuple[str, ...]
+    ) -> None:
         self._loop = loop
-        self._host = host
-        self._context = sockets.new_context(max(1, lanes.wanted()))
-        self._allowed = [z85.decode(sockets.curve_keys(token, b"trainer")[0]) for token in tokens]
+        self._worker = worker
+        self._context = zmq_sockets.new_context(max(1, data_threads.wanted()))
+        self._allowed = [z85.decode(zmq_sockets.curve_keys(token, b"trainer")[0]) for token in tokens]
         self._callers: dict[bytes, _Caller] = {}  # by their control connection
         self._by_name: dict[bytes, _Caller] = {}  # by the user name of their ticket
         self._links: set[UcxLink] = set()  # until they have stopped
         zap = self._context.socket(zmq.REP)
         zap.bind("inproc://zeromq.zap.01")
-        self._zap = Reader(loop, zap, self._vet)
-        self.control = Reader(loop, self._guarded(b"control", sockets.CONTROL_FRAME), self._read_control)
+        self._zap = ZmqReader(loop, zap, self._vet)
+        self.control = ZmqReader(
+            loop, self._guarded(b"control", zmq_sockets.CONTROL_FRAME), self._read_control
+        )
         self.control.monitor(
             zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, lambda _: log_refusal("auth", "a handshake with another key")
         )
-        self.data = Reader(loop, self._guarded(b"data", 0), self._read_data)
+        self.data = ZmqReader(loop, self._guarded(b"data", 0), self._read_data)
 
         # A listener has one CURVE key. During a rotation there is one for each token, on the same port: the
         # kernel picks one for each connection, and trainers try until they get theirs.
         self.control.socket.curve_server = True
         if len(tokens) > 1:
-            with _listening(place) as probe:  # for SO_REUSEPORT would also share the port with another worker
-                place = Place(place.host, probe.getsockname()[1])
+            with _listening(
+                endpoint
+            ) as probe:  # for SO_REUSEPORT would also share the port with another worker
+                endpoint = Endpoint(endpoint.host, probe.getsockname()[1])
         for token in tokens:
-            self.control.socket.curve_secretkey = sockets.curve_keys(token, b"worker")[1]
-            self.place = _bind(self.control.socket, place, shared=len(tokens) > 1)
+            self.control.socket.curve_secretkey = zmq_sockets.curve_keys(token, b"worker")[1]
+            self.endpoint = _bind(self.control.socket, endpoint, shared=len(tokens) > 1)
         # The receiver's own ZMTP reads single frames: no heartbeats and no multipart messages on this socket.
         self.data.socket.plain_server = True
-        self.data_port = _bind(self.data.socket, Place(place.host, data_port), shared=False).port or 0
+        self.data_port = _bind(self.data.socket, Endpoint(endpoint.host, data_port), shared=False).port or 0
 
     def close(self) -> None:
         self.control.close(linger=500)
@@ -68,8 +75,8 @@ class TcpListener:
         self._loop.later(_CLOSING_SECONDS, lambda: None)  # wakes the loop
         self._loop.run(lambda: not self._links or time.monotonic() >= deadline)
 
-    def _guarded(self, domain: bytes, largest_frame: int) -> sockets.Socket:
-        router = sockets.new_socket(self._context, zmq.ROUTER, largest_frame)
+    def _guarded(self, domain: bytes, largest_frame: int) -> zmq_sockets.Socket:
+        router = zmq_sockets.new_socket(self._context, zmq.ROUTER, largest_frame)
         router.router_mandatory = True
         router.zap_domain = domain
         router.setsockopt(_ZAP_ENFORCE_DOMAIN, 1)  # without a handler, refuse
@@ -148,10 +155,10 @@ class TcpListener:
         """Whether a session has begun."""
         if route in self._callers:
             return False  # it said Hello twice
-        answer = self._host.answer(hello)
+        answer = self._worker.answer(hello)
         if isinstance(answer, wire.Welcome):
             link, answer.ucx = ucx or (None, None)
-            caller = self._callers[route] = _Caller(self._loop, self, self._host, route, hello, link)
+            caller = self._callers[route] = _Caller(self._loop, self, self._worker, route, hello, link)
             self._by_name[caller.name] = caller
             answer.data_port, answer.key, answer.no_ucx = self.data_port, caller.key, no_ucx
             answer.ticket = caller.name + b":" + caller.password
@@ -169,7 +176,7 @@ class TcpListener:
         """False if the peer is gone."""
         self.control.check()  # a send that fails can swallow an edge too
         try:
-            self.control.socket.send_multipart([route, *sockets.frames_of(encode(messages))], NOBLOCK)
+            self.control.socket.send_multipart([route, *zmq_sockets.frames_of(encode(messages))], NOBLOCK)
         except zmq.ZMQError:
             return False
         return True
@@ -188,7 +195,7 @@ class _Caller:
         self,
         loop: Loop,
         listener: TcpListener,
-        host: Host,
+        worker: WorkerState,
         route: bytes,
         hello: wire.Hello,
         link: UcxLink | None,
@@ -202,8 +209,8 @@ class _Caller:
         self._loop = loop
         self._listener = listener
         self._messages: list[wire.FromWorker] = []
-        outflow = Outflow(link.send, b"", ucx=True) if link else Outflow(self._send_frame, self.key)
-        self.session = Session(host, hello.name, self.send, lambda: listener.drop(self), outflow)
+        data_sender = DataSender(link.send, b"", ucx=True) if link else DataSender(self._send_frame, self.key)
+        self.session = Session(worker, hello.name, self.send, lambda: listener.drop(self), data_sender)
 
     def redeem(self, password: bytes) -> bool:
         if not self.password or not hmac.compare_digest(self.password, password):
@@ -233,17 +240,17 @@ class _Caller:
         self.session.close("its data connection broke")
 
 
-def _listening(place: Place, *, shared: bool = False) -> socket.socket:
-    host = "0.0.0.0" if place.host == "*" else place.host
-    family, *_, address = min(socket.getaddrinfo(host, place.port, type=socket.SOCK_STREAM))
+def _listening(endpoint: Endpoint, *, shared: bool = False) -> socket.socket:
+    worker = "0.0.0.0" if endpoint.host == "*" else endpoint.host
+    family, *_, address = min(socket.getaddrinfo(worker, endpoint.port, type=socket.SOCK_STREAM))
     both = address[0] == "::" and socket.has_dualstack_ipv6()
     return socket.create_server(address, family=family, backlog=1024, reuse_port=shared, dualstack_ipv6=both)
 
 
-def _bind(router: sockets.Socket, place: Place, *, shared: bool) -> Place:
-    listener = _listening(place, shared=shared)
+def _bind(router: zmq_sockets.Socket, endpoint: Endpoint, *, shared: bool) -> Endpoint:
+    listener = _listening(endpoint, shared=shared)
     listener.setblocking(False)
-    bound = Place(*listener.getsockname()[:2])
+    bound = Endpoint(*listener.getsockname()[:2])
     router.use_fd = listener.detach()
     router.bind(str(bound))
     return bound

@@ -1,4 +1,4 @@
-"""The receiver's side of a cluster: finding workers, routing tasks to them, and reading their results.
+"""In the receiver: routes a loader's tasks to the workers of a cluster, and lands their results in the ring.
 
-One `stoker worker` is called a pod here, whether or not Kubernetes runs it.
+It may import `intake`, `embedded` and `scheduling`, and none of them imports it.
 """

@@ -1,43 +1,41 @@
-"""One loader's results that are on their way from pods: where they land, and when they no longer may."""
+"""One loader's results that are on their way from workers: where they land, and when they no longer may."""
 
 import time
 from collections.abc import Callable
 
 from stoker.receiver.intake import Intake
-from stoker.receiver.remote.pod import Pod
+from stoker.receiver.remote.remote_worker import RemoteWorker
 from stoker.receiver.remote.router import Router
-from stoker.receiver.remote.transfer import Stretch, Transfer, row_stretches, size_of
-from stoker_protocol import sealing, wire
-from stoker_protocol.messages import Done, Slot, Task
-from stoker_protocol.shared_memory import RingView
+from stoker.receiver.remote.transports.transfer import Stretch, Transfer, row_stretches, size_of
+from stoker_protocol.messages import wire
+from stoker_protocol.messages.tasks import Done, Slot, Task
+from stoker_protocol.net import encryption
+from stoker_protocol.ring.file import RingFile
+from stoker_protocol.ring.memfd import RingView
 
 
 class Arrivals:
-    """`is_over` says whether the loader is closed or broken."""
-
     def __init__(
         self,
         intake: Intake,
+        file: RingFile,
         ring: RingView,
         router: Router,
-        largest: int,
-        finished: Callable[[Pod, Done, list[int]], None],
+        finished: Callable[[RemoteWorker, Done], None],
         advance_soon: Callable[[], None],
-        is_over: Callable[[], bool],
     ) -> None:
         self._intake = intake
+        self._file = file
         self._ring = ring
         self._router = router
-        self._largest = largest  # bytes of a batch
         self._finished = finished
         self._advance_soon = advance_soon
-        self._is_over = is_over
-        self._transfers: dict[int, tuple[Pod, Transfer]] = {}  # by task
+        self._transfers: dict[int, tuple[RemoteWorker, Transfer]] = {}  # by task
 
-    def place(self, pod: Pod, task: Task, sending: wire.Sending) -> Transfer | None:
+    def place(self, worker: RemoteWorker, task: Task, sending: wire.Sending) -> Transfer | None:
         """None if there is no room for it yet."""
-        done, file = sending.done, self._intake.file
-        ucx = pod.way is not None and pod.way.transport == "ucx"
+        done, file = sending.done, self._file
+        ucx = worker.data_path is not None and worker.data_path.transport == "ucx"
         slots: list[Slot] = []
         stretches: list[Stretch] = []
         if sending.row_bytes and task.layout and task.slot:
@@ -49,17 +47,17 @@ class Arrivals:
         sizes = [*map(size_of, stretches), sending.blob_bytes]
         if (
             sum(sizes[:-1]) != sending.row_bytes
-            or sending.blob_bytes > self._largest
+            or sending.blob_bytes > self._intake.settings.largest_batch
             or (ucx and tuple(filter(None, sizes)) != sending.spans)
         ):
             raise ValueError("a result of the wrong size")
         blob = memoryview(b"")
         if size := sending.blob_bytes:
             fits = task.spare and task.spare.size >= size
-            if not fits and self._intake.scheduler and self._intake.scheduler.postpone(done):
+            done.blob = task.spare if fits else self._intake.room_for(done, size)
+            if done.blob is None:
                 self._router.finished(task.id, time.monotonic())
                 return None
-            done.blob = task.spare if fits and task.spare else self._intake.room_for(task.id, size)
             if file.overflow:
                 return None
             blob = file.window(done.blob, size) if ucx else self._ring.view(done.blob)[:size]
@@ -68,18 +66,18 @@ class Arrivals:
         def ended(whole: bool) -> None:
             transfer.ended = lambda _: None  # or a cycle keeps the blob registered until a collection
             for slot in slots:
-                file.books.unpin(slot, tainted=transfer.writing > 0)
+                file.allocator.unpin(slot, tainted=transfer.writing > 0)
             self._advance_soon()
-            if whole and not transfer.revoked and not self._is_over():
-                if sealing.digest_of_pickle(blob, sending.pickle_start) != sending.digest:
+            if whole and not transfer.revoked:
+                if encryption.digest_of_pickle(blob, sending.pickle_start) != sending.digest:
                     raise ValueError("a batch was changed on its way")
                 del self._transfers[task.id]
-                self._finished(pod, done, [])
+                self._finished(worker, done)
 
         for slot in slots:
-            file.books.pin(slot)
+            file.allocator.pin(slot)
         transfer = Transfer([*stretches, blob], ended)
-        self._transfers[task.id] = pod, transfer
+        self._transfers[task.id] = worker, transfer
         return transfer
 
     def fence(self, *tasks: int) -> bool:
@@ -103,3 +101,4 @@ class Arrivals:
     def close(self) -> None:
         self._router = Router()  # which wants none of them
         self.fence_all()
+        self._file.drop_windows()

@@ -1,17 +1,18 @@
-"""What a trainer has had from its pods of late, and so whether it needs more of them or fewer. No I/O.
+"""What a trainer has had from its workers of late, and so whether it needs more of them or fewer. No I/O.
 
-More pods help a starved trainer only if it gets a good part of those that it has. Where it gets little, they
-are shared with many others or something else is the limit, and widening would only warm its job everywhere.
+More workers help a starved trainer only if it gets a good part of those that it has. Where it gets little,
+they are shared with many others or something else is the limit, and widening would only warm its job
+everywhere.
 """
 
 from typing import NamedTuple
 
 STARVED_SECONDS = 2.0
-# Longer, so that a pause for a checkpoint costs few pods.
+# Longer, so that a pause for a checkpoint costs few workers.
 FED_SECONDS = 30.0
-# Shares of the executors' time. Once pods have four trainers each, 98% of a pool is in somebody's subset.
+# Shares of the executors' time. Once workers have four trainers each, 98% of a pool is in somebody's subset.
 _WIDEN_ABOVE = 0.25
-_NARROW_BELOW = 0.2  # of the pods that would stay
+_NARROW_BELOW = 0.2  # of the workers that would stay
 # Work is counted as tasks end, so a share means little over less time than this many of them take.
 _TASKS = 8
 

@@ -1,10 +1,10 @@
-"""Rendezvous hashing: a pod that comes or goes changes at most one choice of each trainer."""
+"""Rendezvous hashing: a worker that comes or goes changes at most one choice of each trainer."""
 
 from collections.abc import Iterable
 
 import xxhash
 
-from stoker_protocol.addresses import Place
+from stoker_protocol.net.addresses import Endpoint
 
 
 class Ranking:
@@ -12,25 +12,27 @@ class Ranking:
 
     def __init__(self, salt: str) -> None:
         self._salt = salt
-        self._places: list[Place] = []
-        self._head: list[tuple[int, Place]] = []
+        self._endpoints: list[Endpoint] = []
+        self._head: list[tuple[int, Endpoint]] = []
 
-    def best(self, places: list[Place], size: int) -> list[Place]:
+    def best(self, endpoints: list[Endpoint], size: int) -> list[Endpoint]:
         """A list that has been passed must not change afterwards."""
-        if places is not self._places:
-            self._follow(places)
-        if len(self._head) < min(size, len(places)):
-            self._head = sorted(self._scored(places))
+        if endpoints is not self._endpoints:
+            self._follow(endpoints)
+        if len(self._head) < min(size, len(endpoints)):
+            self._head = sorted(self._scored(endpoints))
         del self._head[2 * size :]  # the second half stands in for those that go
-        return [place for _, place in self._head[:size]]
+        return [endpoint for _, endpoint in self._head[:size]]
 
-    def _follow(self, places: list[Place]) -> None:
-        before, self._places = self._places, places
+    def _follow(self, endpoints: list[Endpoint]) -> None:
+        before, self._endpoints = self._endpoints, endpoints
         if self._head:
-            last, listed = self._head[-1], set(places)
+            last, listed = self._head[-1], set(endpoints)
             kept = [each for each in self._head if each[1] in listed]
             listed.difference_update(before)
             self._head = sorted(kept + [each for each in self._scored(listed) if each < last])
 
-    def _scored(self, places: Iterable[Place]) -> list[tuple[int, Place]]:
-        return [(xxhash.xxh64_intdigest(f"{self._salt} {place}".encode()), place) for place in places]
+    def _scored(self, endpoints: Iterable[Endpoint]) -> list[tuple[int, Endpoint]]:
+        return [
+            (xxhash.xxh64_intdigest(f"{self._salt} {endpoint}".encode()), endpoint) for endpoint in endpoints
+        ]

@@ -1,0 +1,1 @@
+"""Addresses, tokens, encryption and sockets between machines. It may import `messages` and `system`."""

@@ -1,0 +1,1 @@
+"""Shared memory for batches, and who has which slot of it. It may import `messages` and `system`."""

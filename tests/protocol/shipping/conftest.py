@@ -1,0 +1,1 @@
+from cluster_fixtures import *  # noqa: F403

@@ -1,0 +1,110 @@
+"""Checks the arguments that name a cluster."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from stoker.receiver.messages import ClusterSettings
+from stoker_protocol import arguments
+from stoker_protocol.arguments import show
+from stoker_protocol.errors import AuthError, ClusterError
+from stoker_protocol.net import addresses, auth, data_threads
+from stoker_protocol.net.ucx import devices
+from stoker_protocol.shipping import user_code
+
+_POD_TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
+
+
+class ClusterOptions(NamedTuple):
+    """All that a loader needs to know of its cluster."""
+
+    settings: ClusterSettings
+    ship: tuple[str, ...]
+
+    def only(self, workers: list[str], **settings: float) -> "ClusterOptions":
+        """The same cluster with only the workers at these addresses, and with no module to ship."""
+        scheme = workers[0].partition("://")[0]
+        address = f"{scheme}://" + ",".join(worker.partition("://")[2] for worker in workers)
+        return ClusterOptions(replace(self.settings, address=address, **settings), ())
+
+
+def check_cluster(
+    name: str,
+    address: Any,
+    *,
+    token: str | None = None,
+    transport: str = "auto",
+    encrypt: bool = False,
+    ship: Iterable[str] = (),
+    timeout: float = 60,
+    outage_timeout: float = 900,
+) -> ClusterOptions:
+    """Checks `connect`'s arguments. `name` is what the address was called."""
+    scheme, endpoints = addresses.parse(name, address)
+    if isinstance(ship, str) or not isinstance(ship, Iterable):
+        raise TypeError(f"ship must be a list of module names, not {show(ship)}")
+    modules = tuple(arguments.text("each of ship", getattr(module, "__name__", module)) for module in ship)
+    if missing := [module for module in modules if not user_code.exists(module)]:
+        raise ValueError(f"ship names {show(missing[0])}, which cannot be imported here")
+    data_threads.asked()
+    service = addresses.service_of(address)
+    settings = ClusterSettings(
+        address=str(endpoints[0]) if scheme == "ipc" else address.strip(),
+        encrypt=arguments.flag("encrypt", encrypt),
+        timeout=arguments.seconds("timeout", timeout),
+        outage_timeout=arguments.seconds("outage_timeout", outage_timeout, zero=True),
+        tokens=auth.tokens(token),
+        transport=_checked_transport(transport, scheme, encrypt),
+    )
+    if scheme != "ipc" and not settings.tokens:
+        raise AuthError(
+            f"the cluster {address} needs its token: pass token=, or set STOKER_TOKEN or STOKER_TOKEN_FILE"
+        )
+    if service:
+        settings = replace(settings, address=service._replace(kubeconfig=_kubeconfig_for(service)).pinned)
+    return ClusterOptions(settings, modules)
+
+
+def _checked_transport(transport: Any, scheme: str, encrypt: bool) -> str:
+    name, choices = "transport", ("auto", "zmq", "ucx")
+    if arguments.choice(name, transport, choices) == "auto" and scheme != "ipc":
+        name = "STOKER_TRANSPORT"
+        transport = arguments.choice(name, os.environ.get(name) or "auto", choices)
+    if transport == "ucx":
+        if scheme == "ipc":
+            raise ValueError(
+                'transport="ucx" needs a tcp:// worker: one on ipc:// writes into the ring itself'
+            )
+        if encrypt:
+            raise ValueError(
+                f'{name}="ucx" cannot go with encrypt=True, since UCX does not encrypt: use "zmq"'
+            )
+        if not devices.installed():
+            raise ClusterError(f'{name}="ucx" cannot work, since on this machine {devices.NOT_INSTALLED}')
+    return str(transport)
+
+
+def _kubeconfig_for(service: addresses.Service) -> str:
+    """It is chosen here, since the receiver may have started before KUBECONFIG was set."""
+    if not user_code.exists("kubernetes"):
+        raise ClusterError(
+            f"the cluster {service} needs the kubernetes package: install Stoker with its k8s extra, or use "
+            f"{service.by_dns}, which needs no package"
+        )
+    named = os.environ.get("KUBECONFIG")
+    if not named and os.environ.get("KUBERNETES_SERVICE_HOST") and os.path.exists(_POD_TOKEN):
+        return ""
+    paths = [os.path.expanduser(path) for path in (named or "~/.kube/config").split(os.pathsep) if path]
+    if found := [os.path.abspath(path) for path in paths if os.path.exists(path)]:
+        return os.pathsep.join(found)
+    missing = (
+        f"KUBECONFIG names {show(named)}, which does not exist"
+        if named
+        else "there is no KUBECONFIG, no ~/.kube/config, and no token of a pod's service account "
+        "(see automountServiceAccountToken)"
+    )
+    raise ClusterError(
+        f"the cluster {service} cannot be looked up: {missing}. In a pod, {service.by_dns} needs none"
+    )

@@ -1,0 +1,209 @@
+"""What the loaders of one process share: the receiver, and the table of their jobs.
+
+The receiver starts with the first loader and ends with the last.
+"""
+
+import contextlib
+import itertools
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from stoker.launch import snapshot
+from stoker.launch.snapshot import JobPlan
+from stoker.logs import log
+from stoker.receiver.messages import CloseJob, Control, OpenCluster, OpenFeed, OpenJob, ToTrainer
+from stoker_protocol.shipping import job_identity
+from stoker_protocol.system import channel, machine, native_threads, signals
+from stoker_protocol.system.channel import Channel, Hangup
+from stoker_protocol.system.exits import END_SECONDS
+
+_PATIENCE_SECONDS = END_SECONDS + 0.1
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+# Held while descriptors are made or a process is started, so that no snapshot gets another loader's.
+lock = threading.RLock()
+# What a fork of this process must close: a stray copy would hide this process's death, or pin its memory.
+private: "weakref.WeakSet[Closable]" = weakref.WeakSet()
+_receiver: "ReceiverHandle | None" = None
+
+
+@dataclass(eq=False)
+class JobHandle:
+    id: int
+    identity: Hashable | None
+    start: str
+    snapshot: int | None = None
+    threads: set[int] = field(default_factory=set)  # the trainer's native ones, beside which it forked
+    users: int = 0
+    born: float = field(default_factory=time.monotonic)
+
+    def on_ready(self) -> None:
+        """A snapshot that only pickled has ended by now, unless a key lets it wait until it is asked."""
+        if self.start == "spawn":
+            self.reap(0)
+        elif self.start == "cluster" and self.snapshot and snapshot.has_ended(self.snapshot):
+            self.snapshot = None
+
+    def reap(self, patience: float) -> None:
+        with lock:
+            pid, self.snapshot = self.snapshot, None
+        if pid is not None:
+            snapshot.reap(pid, patience)
+
+
+class ReceiverHandle:
+    """The trainer's handle on its receiver process."""
+
+    def __init__(self) -> None:
+        budget = os.environ.get("STOKER_EXECUTOR_MEMORY") or str(machine.memory_share())
+        if not budget.isdecimal():
+            raise ValueError(f"STOKER_EXECUTOR_MEMORY must be a number of bytes, not {budget!r}")
+        ours, theirs = channel.pair()
+        self._control: Channel[ToTrainer] = Channel(ours, ToTrainer)
+        private.add(self._control)
+        script = Path(__file__).parents[1] / "receiver/__main__.py"
+        try:
+            with signals.blocked(signals.FROM_OUTSIDE):  # for good: it ends when the trainer does
+                self.process = subprocess.Popen(
+                    [
+                        sys.executable,
+                        "-P",
+                        script,
+                        str(theirs),
+                        str(os.getpid()),
+                        budget,
+                        *snapshot.import_path(),
+                    ],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs],
+                    start_new_session=True,
+                )
+        finally:
+            os.close(theirs)
+        self.users = 0
+        self._ids = itertools.count()
+        self._jobs: dict[Hashable, JobHandle] = {}
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def job_for(self, plan: JobPlan, *, fresh: bool) -> JobHandle:
+        """Call it under `lock`, and pair it with `release_job`."""
+        # A cluster tells equal jobs by their content, which may have changed on disk.
+        method = plan.start.method
+        same = None if method == "cluster" else job_identity.in_this_process(plan.job, plan.key, method)
+        handle = None if fresh else self._jobs.get(same)
+        if handle is not None:
+            age = time.monotonic() - handle.born
+            log(logging.INFO, plan.name, f"shares the set-up of an equal job, {age:.1f} s old; see refresh()")
+        else:
+            handle = JobHandle(self.new_id(), same, method)
+            ours, theirs = channel.pair()
+            self.send(OpenJob(handle.id, fresh, for_cluster=method == "cluster"), theirs)
+            os.close(theirs)
+            try:
+                handle.snapshot, handle.start = snapshot.take(plan, ours)
+            except BaseException:
+                self.send(CloseJob(handle.id))
+                raise
+            if handle.snapshot:
+                handle.threads = native_threads.ids()
+            if same is not None:
+                self._jobs[same] = handle
+        handle.users += 1
+        return handle
+
+    def open_channel(self, request: OpenFeed | OpenCluster, incoming: Any, *fds: int) -> Channel[Any]:
+        ours, theirs = channel.pair()
+        opened: Channel[Any] = Channel(ours, incoming)
+        private.add(opened)
+        self.send(request, theirs, *fds)
+        os.close(theirs)
+        return opened
+
+    def forget(self, job: JobHandle) -> None:
+        """Later loaders do not get this job."""
+        with lock:
+            if self._jobs.get(job.identity) is job:
+                del self._jobs[job.identity]
+
+    def release_job(self, job: JobHandle) -> None:
+        """If that was its last use, its snapshot has ended on return."""
+        with lock:
+            job.users -= 1
+            if job.users:
+                return
+            self.forget(job)
+            self.send(CloseJob(job.id))
+        job.reap(_PATIENCE_SECONDS if job.start == "fork" else 0)
+
+    def release(self) -> None:
+        """If that was its last use, the receiver has ended on return."""
+        global _receiver
+        with lock:
+            self.users -= 1
+            if self.users:
+                return
+            self._control.hang_up()
+            self._control.close()
+            _receiver = None if _receiver is self else _receiver
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_PATIENCE_SECONDS)
+        self.process.kill()
+        self.process.wait()
+
+    def send(self, message: Control, *fds: int) -> None:
+        with contextlib.suppress(Hangup):  # the caller's own channel reports a dead receiver
+            self._control.send(message, fds=fds)
+
+
+class ReceiverHold:
+    """Keeps the receiver running between one loader and the next."""
+
+    def __init__(self) -> None:
+        with lock:
+            self.close = weakref.finalize(self, _release_if_ours, os.getpid(), acquire())
+
+
+def _release_if_ours(owner: int, receiver: ReceiverHandle) -> None:
+    if os.getpid() == owner:
+        with signals.deferred():
+            receiver.release()
+
+
+def acquire() -> ReceiverHandle:
+    """Call it under `lock`, and pair it with `release`."""
+    global _receiver
+    receiver = _receiver
+    if receiver is not None:
+        receiver.users += 1  # first, since a collected loader may release at any moment
+        if receiver.process.poll() is None:
+            return receiver
+        receiver.release()
+    receiver = _receiver = ReceiverHandle()
+    receiver.users += 1
+    return receiver
+
+
+def _after_fork() -> None:
+    global lock, _receiver
+    lock, _receiver = threading.RLock(), None
+    for thing in list(private):
+        thing.close()
+    private.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,123 @@
+"""The saved form of a loader's place. Every released version of it must go on loading."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stoker.reading.progress import Place
+from stoker.receiver.messages import Cursor, Tail
+from stoker_protocol.arguments import show
+from stoker_protocol.errors import StateError
+from stoker_protocol.messages.orders import Mark
+
+VERSION = 1
+_ON_SHARD = ". The state of streams belongs to one rank. Under Lightning, load it once `fit` has begun"
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Size = Annotated[int, Meta(ge=1, le=2**24)]
+
+
+class Origin(Struct):
+    """What a state belongs to. None is for what was not known, and matches anything."""
+
+    kind: str | None
+    name: str | None
+    length: int | None
+    streams: int | None
+    key: str | None
+    seed: int
+    shuffle: bool
+    order: str  # what gives the keys: "source", "sampler" or "batch_sampler"
+    shard: list[int] | None  # only for streams
+
+
+class _Stream(Struct, omit_defaults=True):
+    index: Count
+    position: Count = 0
+    reads: list[tuple[Size, Count]] = []
+    digest: Count = 0
+    saved: str | None = None
+    ended: bool = False
+    following: Count = 0
+
+
+class _Tail(Struct):
+    index: Count
+    rows: Size
+    used: Count
+
+
+class _State(Struct):
+    version: int
+    origin: Origin
+    epoch: Count
+    step: Count
+    over: bool
+    lap: Count
+    position: Count
+    errors: Count
+    turn: Count
+    streams: list[_Stream]
+    tails: list[_Tail]
+    digest: Count
+    sampler_epoch: int | None
+
+
+def save(place: Place, origin: Origin, sampler_epoch: int | None) -> dict[str, Any]:
+    cursor = place.cursor
+    streams = [
+        _Stream(index, mark.position, list(mark.reads), mark.digest, mark.saved, mark.ended, mark.following)
+        for index, mark in sorted(cursor.marks.items())
+    ]
+    tails = [_Tail(tail.stream, tail.rows, tail.used) for tail in cursor.tails]
+    epoch, step, over, _, errors = place
+    where = cursor.lap, cursor.position, errors, cursor.turn, streams, tails, cursor.digest
+    state = _State(VERSION, origin, epoch, step, over, *where, sampler_epoch)
+    # Through JSON, so that the dict equals the one that comes back from a file.
+    return json.loads(json.dumps(msgspec.to_builtins(state)))  # type: ignore[no-any-return]
+
+
+def check_version(saved: Any, version: int) -> None:
+    if not isinstance(saved, Mapping) or "version" not in saved:
+        raise StateError(f"state must be what state_dict() returned, not {show(saved)}")
+    if saved["version"] != version:
+        raise StateError(
+            f"the state has version {show(saved['version'])}, and this release of Stoker reads version "
+            f"{version}: upgrade Stoker"
+        )
+
+
+def load(saved: Any) -> tuple[Place, Origin, int | None]:
+    check_version(saved, VERSION)
+    try:
+        state = msgspec.convert(saved, _State)
+    except msgspec.ValidationError as error:
+        raise StateError(f"the state is damaged: {error}") from None
+    marks = {
+        s.index: Mark(s.position, tuple(s.reads), s.digest, s.saved, s.ended, s.following)
+        for s in state.streams
+    }
+    tails = tuple(Tail(tail.index, tail.rows, tail.used) for tail in state.tails)
+    length = state.origin.length
+    if (
+        len({tail.stream for tail in tails if tail.used < tail.rows}) < len(tails)
+        or any(index >= (state.origin.streams or 0) for index in (*marks, *(tail.stream for tail in tails)))
+        or (state.origin.order == "source" and length is not None and state.position > length)
+    ):
+        raise StateError("the state is damaged: its position lies outside its source")
+    cursor = Cursor(state.lap, state.position, state.turn, marks, tails, state.digest)
+    return Place(state.epoch, state.step, state.over, cursor, state.errors), state.origin, state.sampler_epoch
+
+
+def check(saved: Origin, own: Origin) -> None:
+    for field in Origin.__struct_fields__:
+        theirs, ours = getattr(saved, field), getattr(own, field)
+        if theirs is not None and ours is not None and theirs != ours:
+            what = "source" if field in ("kind", "name", "length", "streams", "key") else "loader"
+            advice = _ON_SHARD if field == "shard" else ""
+            raise StateError(
+                f"the state is from another {what}: its {field} is {show(theirs)}, not {show(ours)}{advice}"
+            )

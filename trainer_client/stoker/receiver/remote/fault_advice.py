@@ -1,0 +1,19 @@
+"""Adds to a fault which worker it came from, and what tends to cause it there."""
+
+from msgspec.structs import replace
+
+from stoker_protocol.messages.tasks import Fault
+
+_ADVICE = {
+    "ModuleNotFoundError": "Install it on the worker or, if it is your own, name it in connect(ship=...)",
+    "FileNotFoundError": (
+        "Data files are not shipped: mount them on the worker at the same path, and give that path as an "
+        "absolute one"
+    ),
+    "on <module 'stoker_protocol.": "The worker runs an older Stoker: install one release on both sides",
+}
+
+
+def blamed(fault: Fault, worker: object) -> Fault:
+    advice = "".join(f". {text}" for error, text in _ADVICE.items() if error in fault.summary)
+    return replace(fault, summary=f"{fault.summary} (on {worker}){advice}")

@@ -1,0 +1,232 @@
+"""Scheduling for streams, which can only be read in order, and whose ends come unannounced.
+
+Live streams give a batch each in rotation. A stream's short end joins a queue of tails, which becomes a batch
+as soon as it is long enough, so only a lap's last batch is short. None of this depends on timing: everything
+that changes the order happens when a read is the oldest.
+"""
+
+import bisect
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from stoker.receiver.messages import Cursor, Settings, Tail
+from stoker.receiver.scheduling.batch import Batch
+from stoker.receiver.scheduling.plans import Entry
+from stoker.receiver.scheduling.scheduler import Scheduler
+from stoker_protocol.messages.orders import Mark, Order, Read, Tails
+from stoker_protocol.messages.tasks import Blob, Done, Form, Layout, Part, Slot, Task
+from stoker_protocol.ring.allocator import Allocator
+
+_ENDED = Mark(ended=True)
+
+
+class _Rotation:
+    """Plans reads. Each one's mark is filled in when the read before it has ended."""
+
+    def __init__(self, streams: range, size: int) -> None:
+        self._streams = streams
+        self._size = size
+        self.live: list[int] = []
+        self._cursor = Cursor()
+        self._turn = 0
+        self._tails: deque[Tail] = deque()
+
+    def seek(self, cursor: Cursor) -> None:
+        over = {stream for stream, mark in cursor.marks.items() if mark.ended}
+        over.update(tail.stream for tail in cursor.tails)
+        self.live = [stream for stream in self._streams if stream not in over]
+        self._cursor, self._turn, self._tails = cursor, cursor.turn, deque(cursor.tails)
+
+    def turn_to_least(self, waiting: Callable[[int], int]) -> None:
+        """Passes over streams that have more reads waiting than others, or a slow one would fill the
+        window."""
+        self._turn = min(self.live, key=lambda stream: (waiting(stream), stream < self._turn))
+
+    def next(self) -> Entry | None:
+        lap = self._cursor.lap
+        if self._tails:
+            tail = self._tails.popleft()
+            return Entry(Read(lap, tail.rows, tail.stream, Mark(), tail=True), self._cursor)
+        if not self.live:
+            return None
+        stream = self.live[bisect.bisect_left(self.live, self._turn) % len(self.live)]
+        self._turn = stream + 1
+        return Entry(Read(lap, self._size, stream, Mark()), self._cursor)
+
+
+@dataclass
+class _Held:
+    tail: Tail
+    blob: Blob | None = None  # None until a tail from a saved state has been read again
+
+
+class StreamScheduler(Scheduler):
+    def __init__(self, feed: int, settings: Settings, streams: int, ring: Allocator) -> None:
+        self._size = settings.recipe.batch_size or 1
+        self._rotation = _Rotation(range(settings.rank, streams, settings.world), self._size)
+        super().__init__(feed, settings, self._rotation, ring, splittable=False)
+        self._marks: dict[int, Mark] = {}  # after each stream's last finished read
+        self._reads: defaultdict[int, deque[Batch]] = defaultdict(deque)  # unfinished; the first is running
+        self._halted = False  # until the next seek
+        # As of the last delivery:
+        self._lap = self._position = self._turn = 0
+        self._changed: dict[int, Mark] = {}
+        self._tails: deque[_Held] = deque()
+
+    def _could_run_more(self) -> bool:
+        return len(self._running) < min(self.forecast.workers, len(self._rotation.live))
+
+    def _restart(self, cursor: Cursor) -> None:
+        super()._restart(cursor)
+        for held in self._tails:
+            if isinstance(held.blob, Slot):
+                self._ring.free(held.blob)
+        self._marks, self._changed, self._halted = dict(cursor.marks), {}, False
+        self._reads.clear()
+        self._lap, self._position, self._turn = cursor.lap, cursor.position, cursor.turn
+        self._tails = deque(map(_Held, cursor.tails))
+
+    def _has_credit(self) -> bool:
+        """Each stream has one read running at most, which is limit enough once sizes are known."""
+        known = self.forecast.row_seconds is not None
+        return not self._halted and (known or len(self._batches) < self.forecast.workers)
+
+    def _admit(self) -> bool:
+        if not self._batches and not self._halted and not self._rotation.live and self._all_tails_read():
+            if len(self._untaken) >= self.forecast.window:
+                return False
+            self._next = None
+            self._end_lap()
+            return True
+        order = self._next.order if self._next else None
+        if isinstance(order, Read) and not order.tail and order.stream not in self._rotation.live:
+            self._next = None
+        if not self._settings.in_order and self._rotation.live and not self._next:
+            self._rotation.turn_to_least(lambda stream: len(self._reads[stream]))
+        return super()._admit()
+
+    def _layout_for(self, order: Order) -> Layout | None:
+        return None if isinstance(order, Read) and order.tail else super()._layout_for(order)
+
+    def _launch(self, batch: Batch) -> None:
+        assert isinstance(batch.order, Read)
+        reads = self._reads[batch.order.stream]
+        if batch not in reads:  # or else it is being redone
+            reads.append(batch)
+        if reads[0] is batch:
+            self._send_read(batch)
+
+    def _send_read(self, batch: Batch) -> None:
+        assert isinstance(batch.order, Read)
+        batch.order.mark = self._marks.get(batch.order.stream, batch.order.mark)
+        task = batch.tasks[0]
+        size = (
+            self.forecast.spare(Form.BATCH, batch.order.rows)
+            if task.layout != self.forecast.layout or not task.layout
+            else 0
+        )
+        if size > 2 * sum(slot.size for slot in batch.slots):  # items have grown since it was admitted
+            self._park(batch, task, size)
+        else:
+            self._send(batch, task)
+
+    def _decide(self, batch: Batch, results: list[tuple[Task, Done]]) -> None:
+        assert isinstance(batch.order, Read)
+        stream, done = batch.order.stream, results[0][1]
+        batch.outcome = [done]
+        reads = self._reads[stream]
+        reads.popleft()
+        if done.mark is not None and done.fault is None:
+            self._marks[stream] = done.mark
+            if reads:
+                self._send_read(reads[0])
+        elif not batch.order.tail:
+            self._rotation.live.remove(stream)
+            while reads:
+                self._batches.remove(reads[-1])
+                self._drop(reads.pop())
+
+    def _deliver_decided(self) -> None:
+        while self._batches and (self._batches[0].outcome is not None or self._bring_forward()):
+            batch = self._batches.popleft()
+            outcome = batch.outcome or []
+            if outcome and outcome[0].fault:
+                self._fail(batch)
+            elif not isinstance(batch.order, Read):
+                self._deliver(batch)
+                if batch.after.lap != self._lap:
+                    self._restart(batch.after)
+                    self._halted = self._settings.one_lap or self._settings.live
+            elif outcome[0].mark is None:
+                self._hold_tail(batch, batch.order, outcome[0])
+            else:
+                self._turn = batch.order.stream + 1
+                self._changed[batch.order.stream] = outcome[0].mark
+                batch.after = self._moved(batch.order.rows)
+                self._deliver(batch)
+            if not self._halted and self._all_tails_read() and self._rows_in_tails() >= self._size:
+                self._join_tails(self._size)
+
+    def _fail(self, batch: Batch) -> None:
+        self._deliver(batch)
+        self._halted = True
+        while self._batches:
+            self._drop(self._batches.pop())
+
+    def _hold_tail(self, batch: Batch, read: Read, done: Done) -> None:
+        if isinstance(done.blob, Slot):
+            self._ring.share(done.blob)
+        self._drop(batch)
+        if read.tail:
+            next(held for held in self._tails if held.tail.stream == read.stream).blob = done.blob
+            return
+        self._turn = read.stream + 1
+        if done.count:
+            self._tails.append(_Held(Tail(read.stream, done.count), done.blob))
+        else:
+            self._changed[read.stream] = _ENDED
+
+    def _all_tails_read(self) -> bool:
+        return all(held.blob is not None for held in self._tails)
+
+    def _rows_in_tails(self) -> int:
+        return sum(held.tail.rows - held.tail.used for held in self._tails)
+
+    def _end_lap(self) -> None:
+        rows = self._rows_in_tails()
+        if rows and not self._settings.drop_last:
+            self._join_tails(rows)
+        else:
+            self._batches.append(Batch(self._next_number(), None, Cursor(), outcome=[]))
+        self._batches[0].after = Cursor(self._lap + 1)
+
+    def _join_tails(self, rows: int) -> None:
+        """Puts a batch of the first `rows` items of the tails ahead of all others."""
+        order = Tails(self._lap, self._position, rows)
+        batch = Batch(self._batches[0].number - 1 if self._batches else self._next_number(), order, Cursor())
+        parts = []
+        while rows:
+            held = self._tails[0]
+            stop = min(held.tail.rows, held.tail.used + rows)
+            parts.append(Part(held.tail.used, stop, Form.SAMPLES, held.blob))
+            rows -= stop - held.tail.used
+            held.tail = replace(held.tail, used=stop)
+            if isinstance(held.blob, Slot):
+                batch.slots.append(held.blob)
+                if stop < held.tail.rows:
+                    self._ring.share(held.blob)
+            if stop == held.tail.rows:
+                self._changed[self._tails.popleft().tail.stream] = _ENDED
+        batch.after = self._moved(order.rows)
+        self._batches.appendleft(batch)
+        self._collate(batch, order, parts)
+
+    def _moved(self, rows: int) -> Cursor:
+        self._position += rows
+        changed, self._changed = self._changed, {}
+        return Cursor(
+            self._lap, self._position, self._turn, changed, tuple([held.tail for held in self._tails])
+        )

@@ -1,0 +1,61 @@
+"""Keeps native thread pools from multiplying by the number of executors."""
+
+import os
+import sys
+from collections.abc import Mapping
+
+from stoker_protocol.system import launchers
+
+_OPENMP = "OMP_NUM_THREADS"
+_BY_LIBRARY = {"openblas": "OPENBLAS_NUM_THREADS", "mkl": "MKL_NUM_THREADS", "blis": "BLIS_NUM_THREADS"}
+_OPENCV = "OPENCV_FOR_THREADS_NUM"
+_ALL = (_OPENMP, _OPENCV, "NUMEXPR_NUM_THREADS", "RAYON_NUM_THREADS", *_BY_LIBRARY.values())
+_OMP_PAUSE_HARD = 2
+
+
+def defaults(env: Mapping[str, str]) -> dict[str, str]:
+    """What to add to `env` so that libraries start one thread, or as many as the user gave OpenMP."""
+    return {name: str(_count(env, _OPENMP)) for name in _ALL if name not in env}
+
+
+def within(cores: int, executors: int, asked: Mapping[str, str]) -> dict[str, str]:
+    """What to add to `asked`, a job's own variables, so that its executors' threads fit into `cores`.
+
+    Launchers and their scripts set these for a whole rank. Without a launcher, the user has chosen them.
+    """
+    if launchers.placement().launcher is None or _OPENMP in asked:
+        return {}
+    most = max(1, cores // executors)
+    return {name: str(most) for name in _ALL if name not in asked and _count(os.environ, name) > most}
+
+
+def limit_loaded() -> None:
+    """Applies the environment to the libraries that read it before it was set."""
+    import threadpoolctl
+
+    for library in threadpoolctl.ThreadpoolController().lib_controllers:
+        library.set_num_threads(_count(os.environ, _BY_LIBRARY.get(library.internal_api, _OPENMP)))
+    for module, setter, name in (("torch", "set_num_threads", _OPENMP), ("cv2", "setNumThreads", _OPENCV)):
+        if set_threads := getattr(sys.modules.get(module), setter, None):
+            set_threads(_count(os.environ, name))
+
+
+def before_fork(env: Mapping[str, str]) -> None:
+    """OpenCV and GNU OpenMP wait for ever, in a fork, for the threads of their parent's pool. End those
+    pools first; they start again when they are needed. OpenMP with one thread never asks for its pool.
+    """
+    opencv = sys.modules.get("cv2")
+    if opencv and hasattr(opencv, "getNumThreads") and (count := opencv.getNumThreads()) > 1:
+        opencv.setNumThreads(1)
+        opencv.setNumThreads(count)
+    if _count(env, _OPENMP) > 1:
+        import threadpoolctl
+
+        for library in threadpoolctl.ThreadpoolController().select(prefix="libgomp").lib_controllers:
+            if pause := getattr(library.dynlib, "omp_pause_resource_all", None):
+                pause(_OMP_PAUSE_HARD)
+
+
+def _count(env: Mapping[str, str], name: str) -> int:
+    value = env.get(name, "").partition(",")[0].strip()
+    return max(1, int(value)) if value.isdecimal() else 1

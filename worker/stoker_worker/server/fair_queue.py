@@ -1,0 +1,314 @@
+"""Which executor runs which task next. A pure state machine: events in, assignments out, no clock of its own.
+
+Each feed has a queue of tasks, oldest batch first. The owner that has used the least executor time goes
+first.
+
+That alone would make a trainer's share depend on how crowded the workers of its subset are. So its time on
+other workers counts too, as its tasks tell it, and so does what its older tasks will add before this one is
+needed. This is start-time fair queueing: each queue has a clock, and the worker's own is that of the last
+queue served.
+"""
+
+import heapq
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from stoker_protocol.messages.orders import Read
+from stoker_protocol.messages.tasks import Task
+
+# Tasks wait inside an executor only up to this much expected work. That spares tiny tasks a round trip
+# each, and keeps anything slower free to go to whichever executor is first.
+PIPELINE_SECONDS = 0.012
+PIPELINE_TASKS = 16
+# A queue that has been shut out for this long, while no executor came free, may run one over the budget, so
+# that another loader's stuck samples cannot stop it. Each further one takes twice as long.
+PATIENCE_SECONDS = 1.0
+# It waits at least as long as this many of its own tasks take, since slow samples are not stuck ones.
+_PATIENCE_TASKS = 6
+# The share of the work ahead of a task that counts. In simulation, all of it made shares swing for longer.
+_AHEAD_SHARE = 0.7
+# How far a queue's clock may be behind and ahead of the worker's, in multiples of its `out`.
+_MOST_CREDIT = 3
+_MOST_LEAD = 2
+# No lead elsewhere keeps a queue waiting for longer than all queues take for this many tasks each.
+MOST_ROUNDS = 16
+
+
+@dataclass(eq=False, slots=True)
+class _Executor:
+    executor_id: int
+    exclusive: bool
+    tasks: list[Task] = field(default_factory=list)  # all of one feed; the first is running
+    streams: int = 0
+    open: bool = True
+
+
+@dataclass(eq=False, slots=True)
+class _FeedQueue:
+    job: Hashable
+    limit: int
+    waiting: list[tuple[int, int, Task]] = field(default_factory=list)
+    running: list[_Executor] = field(default_factory=list)
+    streams: dict[int, _Executor] = field(default_factory=dict)
+    owner: Hashable = None
+    spent: float = 0.0  # its clock: by it anywhere, and while it had work by its owner's other queues
+    own: float = 0.0  # by it alone, which decides among the queues of one owner
+    elsewhere: float = 0.0  # the part of `spent` that was on other workers
+    known: bool = False  # it has had a task
+    had: float = 0.0  # by its loader in all, as far as is known here
+    out: float = 0.0  # the work ahead of its newest task, as far as that counts
+    cost: float = 0.0  # of one task
+    turn_at: float = 0.0  # when it last had a turn or began to wait, in `FairQueue._served`
+    shut_out_since: float | None = None
+    excused: bool = False  # it may run one executor over the budget
+
+    @property
+    def due(self) -> float:
+        """Its clock, with the work that is still ahead of its first task on other workers."""
+        task = self.waiting[0][2]
+        left = (task.had or 0.0) + task.ahead * _AHEAD_SHARE - self.had
+        return self.spent + left if left > 0 else self.spent
+
+    def forgive(self, lead: float) -> None:
+        """Time on this worker is never forgiven."""
+        lead = max(0.0, min(lead, self.elsewhere))
+        self.spent -= lead
+        self.elsewhere -= lead
+
+
+class FairQueue:
+    """TaskServer at most as many executors at once as the largest of its feeds asks for."""
+
+    def __init__(self) -> None:
+        self._queues: dict[int, _FeedQueue] = {}
+        self._executors: dict[int, _Executor] = {}
+        self._by_job: dict[Hashable, list[_Executor]] = {}
+        self._budget = 0
+        self._clock = 0.0
+        self._served = 0.0  # executors' seconds, in all
+        self._moved_at: float | None = None  # when a queue last had a chance; None for just now
+
+    def add_feed(self, feed: int, job: Hashable, limit: int, owner: Hashable = None) -> None:
+        self._queues[feed] = _FeedQueue(job, limit, owner=owner)
+        self._budget = max(self._budget, limit)
+
+    def remove_feed(self, feed: int) -> None:
+        """Its running tasks still have to be finished, or their executors removed."""
+        for executor in self._queues.pop(feed).streams.values():
+            executor.streams -= 1
+        self._budget = max((queue.limit for queue in self._queues.values()), default=0)
+
+    def add_executor(self, executor_id: int, job: Hashable, *, exclusive: bool = False) -> None:
+        """An exclusive one takes one stream at most."""
+        self._executors[executor_id] = _Executor(executor_id, exclusive)
+        self._by_job.setdefault(job, []).append(self._executors[executor_id])
+
+    def close_executor(self, executor_id: int) -> None:
+        """It gets no more tasks."""
+        self._executors[executor_id].open = False
+
+    def remove_executor(self, executor_id: int, job: Hashable) -> list[Task]:
+        """The tasks that it had been given, in order."""
+        executor = self._executors.pop(executor_id, None)
+        if executor is None:
+            return []
+        self._by_job[job].remove(executor)
+        if not self._by_job[job]:
+            del self._by_job[job]
+        for queue in self._queues.values():
+            queue.running = [other for other in queue.running if other is not executor]
+            queue.streams = {
+                stream: other for stream, other in queue.streams.items() if other is not executor
+            }
+        return list(executor.tasks)
+
+    def submit(self, task: Task) -> None:
+        queue = self._queues[task.feed]
+        busy = [other for other in self._queues.values() if other.waiting or other.running]
+        new = not queue.known
+        self._count_elsewhere(queue, task)
+        queue.cost, queue.out = task.seconds or queue.cost, task.ahead * _AHEAD_SHARE or queue.out
+        if new or (not any(o.waiting for o in busy) and sum([len(o.running) for o in busy]) < self._budget):
+            queue.spent = self._clock  # what nobody else wanted is no debt
+        # Time spent idle is no credit, beyond what a trainer can fall behind by chance.
+        queue.spent = max(queue.spent, self._clock - _MOST_CREDIT * queue.out)
+        if queue.out:
+            queue.forgive(queue.spent - self._clock - _MOST_LEAD * queue.out)
+        if not queue.waiting:
+            queue.turn_at = self._served
+        if not queue.waiting and not queue.running:
+            queue.own = max(
+                queue.own, min([other.own for other in busy if other.owner == queue.owner], default=0.0)
+            )
+        heapq.heappush(queue.waiting, (task.number, task.id, task))
+
+    def cancel(self, feed: int) -> list[Task]:
+        """Takes back the tasks that no executor has."""
+        queue = self._queues[feed]
+        tasks = [task for _, _, task in queue.waiting]
+        queue.waiting.clear()
+        queue.shut_out_since, queue.excused = None, False
+        return tasks
+
+    def finish(self, executor_id: int, seconds: float) -> Task:
+        """The executor has ended its first task."""
+        executor = self._executors[executor_id]
+        task = executor.tasks.pop(0)
+        self._served += seconds
+        if queue := self._queues.get(task.feed):
+            for each in self._with_siblings(queue):
+                each.spent += seconds
+            queue.had += seconds
+            queue.own += seconds
+            if not executor.tasks:
+                queue.running.remove(executor)
+                if not queue.excused:
+                    self._moved_at = None
+        return task
+
+    def running(self, executor_id: int) -> Task | None:
+        executor = self._executors.get(executor_id)
+        return executor.tasks[0] if executor and executor.tasks else None
+
+    def not_begun(self) -> int:
+        """The tasks that wait, here or inside an executor."""
+        queues = self._queues.values()
+        return sum([len(queue.waiting) + sum([len(s.tasks) - 1 for s in queue.running]) for queue in queues])
+
+    def backlog(self) -> float:
+        """The least expected work that any busy executor has behind its running task."""
+        executors = [executor for queue in self._queues.values() for executor in queue.running]
+        return min(
+            [(len(executor.tasks) - 1) * (executor.tasks[-1].seconds or 0) for executor in executors],
+            default=0.0,
+        )
+
+    def holds_stream(self, executor_id: int) -> bool:
+        return self._executors[executor_id].streams > 0
+
+    def assign(self, now: float) -> list[tuple[int, Task]]:
+        """Call it after any event, and now and then while tasks run."""
+        assigned: list[tuple[int, Task]] = []
+        if self._moved_at is None:
+            self._moved_at = now
+            for queue in self._queues.values():
+                queue.excused = False
+        queues = [queue for queue in self._queues.values() if queue.waiting]
+        free = self._budget - sum([len(queue.running) for queue in self._queues.values()])
+        if len(queues) > 1 and free > 0:
+            self._forgive_overdue(queues)
+        line = self._in_order(queues) if len(queues) > 1 else [(queue.spent, queue) for queue in queues]
+        contended = False  # a queue with a better claim waits for the budget, so let executors run dry
+        for due, queue in line:
+            candidates = self._by_job.get(queue.job, [])
+            before, given = len(queue.running), len(assigned)
+            room = min(queue.limit - before, free)
+            if not before and room <= 0 and queue.shut_out_since is not None:
+                waited = now - max(queue.shut_out_since, self._moved_at)
+                patience = max(PATIENCE_SECONDS, _PATIENCE_TASKS * queue.cost)
+                if not queue.excused and waited >= patience * 2**-free:
+                    queue.excused, self._moved_at = True, now
+                room = int(queue.excused)
+            if room > 0 or not contended:
+                self._fill(queue, candidates, room, not contended, assigned)
+            if len(assigned) > given:
+                queue.turn_at = self._served
+                if not queue.excused:
+                    self._clock = max(self._clock, due)
+            free -= len(queue.running) - before
+            contended = contended or bool(queue.waiting and candidates and len(queue.running) < queue.limit)
+            if queue.running and free >= 0:
+                queue.shut_out_since, queue.excused = None, False
+            elif queue.shut_out_since is None and not queue.running:
+                queue.shut_out_since = now
+        return assigned
+
+    def _with_siblings(self, queue: _FeedQueue) -> list[_FeedQueue]:
+        """It, and its owner's other queues that have work."""
+        queues = self._queues.values() if queue.owner is not None else [queue]
+        return [o for o in queues if o is queue or (o.owner == queue.owner and (o.waiting or o.running))]
+
+    def _count_elsewhere(self, queue: _FeedQueue, task: Task) -> None:
+        known, queue.known = queue.known, True
+        if (gained := (task.had or 0.0) - queue.had) > 0:
+            queue.had += gained
+            for each in self._with_siblings(queue) if known else ():
+                each.spent += gained
+                each.elsewhere += gained
+
+    def _in_order(self, queues: list[_FeedQueue]) -> list[tuple[float, _FeedQueue]]:
+        """Each with its owner's place in the line."""
+        first: dict[Hashable, float] = {}
+        for queue in queues:
+            owner, due = queue.owner or queue, queue.due
+            if owner not in first or due < first[owner]:
+                first[owner] = due
+        return sorted(
+            [(first[queue.owner or queue], queue) for queue in queues], key=lambda p: (p[0], p[1].own)
+        )
+
+    def _forgive_overdue(self, queues: list[_FeedQueue]) -> None:
+        usual = sum([queue.cost for queue in queues]) / len(queues)
+        for queue in queues:
+            if self._served - queue.turn_at > MOST_ROUNDS * (len(queues) - 1) * max(usual, queue.cost):
+                queue.forgive(queue.due - self._clock)
+
+    def _fill(
+        self,
+        queue: _FeedQueue,
+        candidates: list[_Executor],
+        room: int,
+        pipeline: bool,
+        assigned: list[tuple[int, Task]],
+    ) -> None:
+        passed_over = []
+        while queue.waiting:
+            task = queue.waiting[0][2]
+            stream = task.order.stream if isinstance(task.order, Read) else None
+            executors = candidates if stream is None else _executors_for_stream(queue, candidates, stream)
+            executor = next((s for s in executors if s.open and not s.tasks), None) if room > 0 else None
+            if executor:
+                room -= 1
+                queue.running.append(executor)
+            elif pipeline:
+                executor = _with_room_behind(executors, task)
+            if executor:
+                heapq.heappop(queue.waiting)
+                executor.tasks.append(task)
+                assigned.append((executor.executor_id, task))
+                if stream is not None and stream not in queue.streams:
+                    queue.streams[stream] = executor
+                    executor.streams += 1
+            elif stream is None:
+                break
+            else:
+                passed_over.append(heapq.heappop(queue.waiting))
+        for entry in passed_over:
+            heapq.heappush(queue.waiting, entry)
+
+
+def _executors_for_stream(queue: _FeedQueue, candidates: list[_Executor], stream: int) -> list[_Executor]:
+    """A stream stays where it was opened. A new one waits for an executor that has the fewest."""
+    if stream in queue.streams:
+        return [queue.streams[stream]]
+    fewest = min((executor.streams for executor in candidates), default=0)
+    return [
+        executor
+        for executor in candidates
+        if executor.streams == fewest and not (executor.exclusive and fewest)
+    ]
+
+
+def _with_room_behind(executors: list[_Executor], task: Task) -> _Executor | None:
+    if task.seconds is None:
+        return None
+    best, fewest = None, PIPELINE_TASKS
+    for executor in executors:
+        count = len(executor.tasks)
+        if executor.open and 0 < count < fewest:
+            last = executor.tasks[-1]
+            # Never behind a younger batch: if that one hangs, the older must still arrive.
+            if last.feed == task.feed and last.number <= task.number and last.seconds is not None:
+                expected = max(last.seconds, task.seconds) * (count + 1)
+                best, fewest = (executor, count) if expected <= PIPELINE_SECONDS else (best, fewest)
+    return best
