@@ -115,7 +115,8 @@ class Factory:
 class Cached:
     """Keeps the samples of `source` in the workers' memory, and gives `then(sample)`, computed each time.
 
-    `memory` limits the bytes on each worker; by default it is a quarter of what that has.
+    `memory` limits the bytes on each worker; by default it is a quarter of what that has. The source's
+    `__getitems__` is not used. Errors in either half follow `on_error`, and are not cached.
     """
 
     def __init__(

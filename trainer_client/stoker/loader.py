@@ -130,7 +130,10 @@ class Loader:
         return self._reader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next `iter()` go on from `state`. Raises StateError for one from another source."""
+        """Makes the next `iter()` go on from `state`, and restores a sampler's `epoch`.
+
+        Raises StateError for a state from another source.
+        """
         self._reader.load_state_dict(state)
 
     def refresh(self) -> None:

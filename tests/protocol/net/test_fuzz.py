@@ -138,6 +138,7 @@ def test_an_address_parses_to_itself_or_is_refused_by_name():
         else:
             parsed += 1
             assert all(
-                place.port is None or addresses.parse("", str(place)).endpoints == (place,) for place in places
+                place.port is None or addresses.parse("", str(place)).endpoints == (place,)
+                for place in places
             )
     assert parsed > 100

@@ -48,13 +48,14 @@ def external_source(
 
     Args:
         loader: It stays yours to close. The pipeline iterates it from its first run.
-        num_outputs: The number of leaves in a batch. Each is an output, in order.
+        num_outputs: The number of leaves in a batch. Each is an output, in order. As in DALI, a list that
+            your code returns as the batch holds the outputs if this is given, and else the samples.
         outputs: The keys, fields or positions to feed instead, such as `("image", "meta.label")`.
         cycle: At an epoch's end, "raise" (the default) raises StopIteration and goes on after
-            `pipeline.reset()`, "quiet" goes on at once, and "no" ends for good.
-        device: Where DALI puts the outputs.
-        no_copy: Whether DALI reads a batch where it lies; by default it does on the CPU.
-        options: DALI's own, such as `dtype`, `ndim`, `layout` and `name`.
+            `pipeline.reset()`, "quiet" goes on at once, and "no" ends for good. True is "quiet", and False
+            "no". With "quiet", restoring only DALI's checkpoint makes the batches of all earlier epochs
+            again. device: Where DALI puts the outputs. no_copy: Whether DALI reads a batch where it lies; by
+            default it does on the CPU. options: DALI's own, such as `dtype`, `ndim`, `layout` and `name`.
 
     Returns:
         A DataNode or, with `num_outputs` or `outputs`, a list of them.

@@ -41,7 +41,9 @@ def profile(
 
     Args:
         source: Any source, a class or function that builds one, or "module:name" of either. A Loader or
-            a DataLoader stands for what it loads, and brings its own `batch_size` and `collate`.
+            a DataLoader stands for what it loads, and brings its own `batch_size` and `collate`, but not
+            its sampler, workers or cluster. An indexed source is shuffled. On a cluster, "module:name" is
+            imported only on the workers, and start-up is that of the first to be ready.
         batch_size: Samples a batch.
         samples: Stop after this many samples, or after one pass.
         seconds: Stop after this much sampling.

@@ -1,4 +1,10 @@
-"""The dict of `Loader.stats()`. Its keys are public, and only ever grow: see docs/reference.md."""
+"""The dict of `Loader.stats()`. Its keys are public, and only ever grow: see docs/reference.md.
+
+`start` is "fork", "spawn", "inline" or "cluster". `transport` is "ucx" if any worker uses it. `bytes`
+includes a little framing. `wait_share` is None before the second batch, leaves out the time between epochs,
+and includes the time on keys or unpacking where that is the limit. Hit rates and start-up times are None
+until they are known.
+"""
 
 from typing import Any
 

@@ -27,7 +27,8 @@ _Sample = TypeVar("_Sample", covariant=True)
 class DataLoader(data.DataLoader[_Sample]):  # type: ignore[misc]
     """torch's DataLoader, with its arguments, its order and its types, on Stoker's workers.
 
-    docs/torch.md lists the differences.
+    docs/torch.md lists the differences. With `num_workers=0`, an IterableDataset has global generators of its
+    own, and a sample's GPU tensor is pickled.
 
     Args:
         cluster: A Cluster or an address; by default `STOKER_ADDRESS`, else workers on this machine.

@@ -53,7 +53,7 @@ def lanes(pid):
     found = []
     for thread in Path(f"/proc/{pid}/task").iterdir():
         with contextlib.suppress(OSError):
-            found += [thread] * ((thread / "comm").read_text() == "stoker-lane\n")
+            found += [thread] * ((thread / "comm").read_text() == "stoker-data\n")
     return found
 
 
