@@ -15,7 +15,7 @@ from stoker_protocol.plain_types import plain
 @dataclass(frozen=True)
 class Stack:
     """As "stack", but it takes subclasses of arrays and tensors as plain ones, any mapping as a dict, and a
-    list of numbers as an array."""
+    list of numbers as an array. A tuple is still a nesting."""
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         return _called(self, samples)

@@ -16,7 +16,10 @@ class SourceError(StokerError):
 
 
 class SampleError(StokerError):
-    """The callback raised, crashed or timed out on sample `index`, or returned something unusable."""
+    """The callback raised, crashed or timed out on sample `index`, or returned something unusable.
+
+    `index` is the key, a Callback's `idx_in_epoch` or `iteration`, or the item's number in a stream.
+    """
 
     def __init__(self, message: str, index: Any = None, remote_traceback: str = "") -> None:
         super().__init__(message)

@@ -14,7 +14,7 @@ from stoker_protocol.messages.tasks import Layout, aligned
 from stoker_protocol.packing import pack, unpack
 from stoker_protocol.tree import Tree, flatten, unflatten
 
-# Above this, generating the code that writes rows costs more than it saves.
+# Each task carries its layout, which above this takes more than a packet.
 _MAX_LEAVES = 2048
 
 

@@ -20,7 +20,7 @@ _SETTLE_SECONDS = 0.05
 # What every thread's stack passes through.
 _COMMON = re.compile(r"/(libc[.-]|libpthread|ld-|libstdc\+\+|libgcc|libm[.-]|libpython|libffi)")
 # By a thread's name or its library: those that mend themselves after a fork, that only tidy up, or whose pool
-# Stoker ends before a fork (see native_threads.py).
+# Stoker ends before a fork (see thread_pools.py).
 _SURVIVING = re.compile(
     r"openblas|lib[gi]?omp|libmkl|libtbb|numexpr|blosc|arrow|jemalloc|mimalloc|polars-ooc|cv2|opencv"
     r"|libtorch|libc10"

@@ -7,7 +7,7 @@ from stoker_worker.profiling.events import Label
 
 class Source(Struct):
     name: str
-    kind: str | None = None
+    kind: str | None = None  # indexed, callback, map, iterable or streams
     length: int | None = None
     streams: int = 0
     factory: bool = False
@@ -65,14 +65,14 @@ class Slow(Struct):
 
 class Samples(Struct):
     count: int
-    mean_seconds: float
+    mean_seconds: float  # cpu_seconds + waiting_seconds; the three after those come on top
     p50_seconds: float
     p90_seconds: float
     p99_seconds: float
     max_seconds: float
     cpu_seconds: float
     waiting_seconds: float
-    queued_seconds: float
+    queued_seconds: float  # for a core
     collate_seconds: float
     copy_seconds: float
     mean_bytes: float
@@ -99,7 +99,7 @@ class Advice(Struct):
     executors_needed: int | None = None
     cores_needed: int | None = None
     bandwidth_needed: float | None = None
-    limit: str | None = None
+    limit: str | None = None  # workers, stream, network, keys, objects or unexplained; None if it keeps up
     notes: list[str] = []
     trainer_seconds: float = 0.0
     delivered_seconds: float | None = None
@@ -114,7 +114,7 @@ class Finding(Struct):
 
 
 class Error(Struct):
-    stage: str
+    stage: str  # import, setup, samples or cluster
     message: str
     index: Label | None = None
     traceback: str = ""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-_VARIABLE = "STOKER_NICE"
+_VARIABLE = "STOKER_NICE"  # `stoker worker` reads it too, where the default is 0
 _BESIDE_A_TRAINER = "5"
 _SESSION = Path("/proc/self/autogroup")
 
