@@ -121,7 +121,7 @@ def test_values_reach_the_pod_as_they_were_written():
 
     flags = flags_of(objects)
     assert (flags.preload, flags.idle_seconds, flags.drain_seconds) == (EVERYTHING["preload"], 86400000, 115)
-    places = [addresses.parse("", text, listening=True).places[0] for text in flags.listen]
+    places = [addresses.parse("", text, listening=True).endpoints[0] for text in flags.listen]
     assert places == [("::", 7070), ("/tmp/a: b #c", None)]
 
 

@@ -66,7 +66,7 @@ class LoaderControl:
         return self._reader.source_info(deadline)
 
     def start_at(self, lap: int, batches: int = 0) -> None:
-        """Makes the next `iter()` start in that pass, behind so many batches."""
+        """Makes the next `iter()` start in that pass, behind so many batches, as a loaded state would."""
         self._reader.start_at(lap, batches)
 
     def wait_for_next(self, deadline: float) -> bool:

@@ -1,1 +1,4 @@
-"""Addresses, tokens, encryption and sockets between machines. It may import `messages` and `system`."""
+"""Addresses, tokens, encryption and sockets between machines.
+
+It may import `ring`, `messages`, `system`, `arguments` and `errors`.
+"""

@@ -35,8 +35,8 @@ class Allocator:
         self._lent: dict[int, Slot] = {}
         self._warm: list[Slot] = []  # the one freed last, and so the likeliest to be in cache, comes last
         self._cold: defaultdict[int, list[Slot]] = defaultdict(list)
-        self._pins: Counter[int] = Counter()
-        self._freed_while_pinned: set[int] = set()
+        self._transfers: Counter[int] = Counter()
+        self._freed_in_transfer: set[int] = set()
         self._tainted: set[int] = set()
 
     def allocate(self, size: int) -> Slot:
@@ -67,19 +67,19 @@ class Allocator:
         self._leave_budget(slot)
         self.shed.append(slot)
 
-    def pin(self, slot: Slot) -> None:
-        """A transfer may write to it, so whoever frees it, it is not used again until `unpin`."""
-        self._pins[slot.offset] += 1
+    def begin_transfer(self, slot: Slot) -> None:
+        """A transfer may write to it, so whoever frees it, it is not used again until `end_transfer`."""
+        self._transfers[slot.offset] += 1
 
-    def unpin(self, slot: Slot, *, tainted: bool = False) -> None:
+    def end_transfer(self, slot: Slot, *, tainted: bool = False) -> None:
         """`tainted` if a write was cut off: the slot's next user then gets other pages."""
         if tainted:
             self._tainted.add(slot.offset)
-        self._pins[slot.offset] -= 1
-        if not self._pins[slot.offset]:
-            del self._pins[slot.offset]
-            if slot.offset in self._freed_while_pinned:
-                self._freed_while_pinned.remove(slot.offset)
+        self._transfers[slot.offset] -= 1
+        if not self._transfers[slot.offset]:
+            del self._transfers[slot.offset]
+            if slot.offset in self._freed_in_transfer:
+                self._freed_in_transfer.remove(slot.offset)
                 self._keep_warm(slot)
 
     def take_back(self, offset: int) -> None:
@@ -98,8 +98,8 @@ class Allocator:
         return None
 
     def _keep_warm(self, slot: Slot) -> None:
-        if slot.offset in self._pins:
-            self._freed_while_pinned.add(slot.offset)
+        if slot.offset in self._transfers:
+            self._freed_in_transfer.add(slot.offset)
             return
         if slot.offset in self._tainted:
             self._tainted.remove(slot.offset)

@@ -7,7 +7,7 @@ from stoker_protocol.ring import memfd
 from stoker_protocol.ring.allocator import Allocator
 from stoker_protocol.system import machine
 
-_FEWEST_WINDOWS, _MOST_WINDOWS = 8, 4096
+_FEWEST_MAPPINGS, _MOST_MAPPINGS = 8, 4096
 
 
 class RingFile:
@@ -19,33 +19,33 @@ class RingFile:
         self.overflow: Fault | None = None  # once the allocator has outgrown the file: use no slot then
         self.fd = fd
         self._size = os.fstat(fd).st_size
-        self._windows: dict[int, memoryview] = {}  # by offset; the one used last comes last
-        self._window_bytes = 0
+        self._mappings: dict[int, memoryview] = {}  # by offset; the one used last comes last
+        self._mapping_bytes = 0
 
-    def window(self, slot: Slot, size: int) -> memoryview:
+    def mapping_of(self, slot: Slot, size: int) -> memoryview:
         """Its first `size` bytes, in a mapping of the slot alone, for a device to register.
 
         A registration holds pages and not addresses, so a slot that loses its pages gets a new mapping.
         """
-        windows = self._windows
-        view = windows.pop(slot.offset, None)
+        mappings = self._mappings
+        view = mappings.pop(slot.offset, None)
         if view is None:
             view = memfd.map_file(self.fd, slot.size, slot.offset)
             memfd.populate(view[:size])
-            self._window_bytes += slot.size
-        windows[slot.offset] = view
+            self._mapping_bytes += slot.size
+        mappings[slot.offset] = view
         # Slots that the user keeps are outside the limit, and must not stay locked in memory.
-        most = _MOST_WINDOWS if self._window_bytes <= 2 * self.allocator.limit else _FEWEST_WINDOWS
-        if len(windows) > most:
-            self._drop_window(next(iter(windows)))
+        most = _MOST_MAPPINGS if self._mapping_bytes <= 2 * self.allocator.limit else _FEWEST_MAPPINGS
+        if len(mappings) > most:
+            self._drop_mapping(next(iter(mappings)))
         return view[:size]
 
-    def drop_windows(self) -> None:
-        while self._windows:
-            self._drop_window(next(iter(self._windows)))
+    def drop_mappings(self) -> None:
+        while self._mappings:
+            self._drop_mapping(next(iter(self._mappings)))
 
-    def _drop_window(self, offset: int) -> None:
-        self._window_bytes -= len(self._windows.pop(offset, b""))
+    def _drop_mapping(self, offset: int) -> None:
+        self._mapping_bytes -= len(self._mappings.pop(offset, b""))
 
     def fit(self) -> None:
         """Call it between any change to the allocator and the use of a slot."""
@@ -54,7 +54,7 @@ class RingFile:
             slot = allocator.shed.pop()
             memfd.punch(self.fd, slot.offset, slot.size)
             self.punched.add(slot.offset)
-            self._drop_window(slot.offset)
+            self._drop_mapping(slot.offset)
         if allocator.end > self._size:
             self._size = min(sum(memfd.region_of(allocator.end - 1)), machine.largest_file())
             os.ftruncate(self.fd, self._size)

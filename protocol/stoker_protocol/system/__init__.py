@@ -1,1 +1,4 @@
-"""Linux: the event loop, channels, signals, limits and launchers. It imports nothing else of Stoker's."""
+"""Linux: the event loop, channels, signals, limits and launchers.
+
+It may import `inspection`, `arguments` and `limits`.
+"""

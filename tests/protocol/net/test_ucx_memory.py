@@ -22,7 +22,7 @@ def file():
     fd = memfd.create("test", memfd.FIRST_REGION)
     made = RingFile(fd, 16 * MIB)
     yield made
-    made.drop_windows()
+    made.drop_mappings()
     os.close(fd)
 
 
@@ -31,38 +31,38 @@ def file():
 def test_a_pinned_slot_is_not_used_again_until_its_last_writer_has_stopped(lent, tainted):
     ring = Allocator(16 * MIB)
     slot = ring.allocate(MIB)
-    ring.pin(slot)
-    ring.pin(slot)
+    ring.begin_transfer(slot)
+    ring.begin_transfer(slot)
     if lent:
         ring.lend(slot)
         ring.take_back(slot.offset)
     else:
         ring.free(slot)
-    ring.unpin(slot, tainted=tainted)
+    ring.end_transfer(slot, tainted=tainted)
     assert ring.allocate(MIB) != slot and not ring.shed
-    ring.unpin(slot)
+    ring.end_transfer(slot)
     assert ring.shed == [slot] * tainted
     assert ring.allocate(MIB) == slot
 
 
 def test_a_slot_keeps_its_window_until_it_loses_its_pages(file):
     slot = file.allocator.allocate(MIB)
-    first = file.window(slot, MIB)
+    first = file.mapping_of(slot, MIB)
     file.allocator.free(slot)
-    assert file.window(file.allocator.allocate(MIB), 100).obj is first.obj
+    assert file.mapping_of(file.allocator.allocate(MIB), 100).obj is first.obj
     file.allocator.free(slot)
     file.allocator.allocate(16 * MIB)
     file.fit()
     assert file.punched == {slot.offset}
     assert file.allocator.allocate(MIB) == slot
-    assert file.window(slot, MIB).obj is not first.obj
+    assert file.mapping_of(slot, MIB).obj is not first.obj
 
 
 def test_slots_that_the_user_keeps_do_not_stay_in_windows(file):
     for _ in range(100):
         slot = file.allocator.allocate(MIB)
         file.fit()
-        file.window(slot, 1)
+        file.mapping_of(slot, 1)
         file.allocator.lend(slot)
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if "stoker-test" in line]

@@ -15,7 +15,7 @@ import pytest
 from profile_sources import PLANTED, Calling
 
 import stoker
-from stoker.profiling import figures, session
+from stoker.profiling import figures
 
 pytestmark = pytest.mark.long
 
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.long
 @pytest.fixture(autouse=True)
 def no_second_import(monkeypatch):
     """Timing the import of `profile_sources` would cost each test an interpreter."""
-    monkeypatch.setattr(session, "_AT_HAND", session._AT_HAND | {"profile_sources"})
+    monkeypatch.setattr(profile_run, "_AT_HAND", profile_run._AT_HAND | {"profile_sources"})
 
 
 def profile(source, batch_size=8, workers=2, **options):

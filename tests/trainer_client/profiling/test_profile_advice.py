@@ -5,9 +5,9 @@ import pytest
 
 from stoker.profiling import advice, driver, functions, text
 from stoker.profiling.advice import Cost
+from stoker.profiling.profile_run import ProfileRun
 from stoker.profiling.report import report_of
 from stoker.profiling.request import Request
-from stoker.profiling.session import Session
 from stoker.profiling.spans import HERE, Log
 from stoker_worker.profiling.events import Began, Described, Ended, Frame, Ticks, Unpacked, Work
 from stoker_worker.profiling.logbook import Cores
@@ -47,11 +47,11 @@ def request_for(source, **options):
 
 def report(events, *, cores=4, pace=None, stopped=0.0, **options):
     """Of batches of 10 on 4 executors, which came every `pace` seconds."""
-    session = Session(request_for("data:Data", **options))
-    session.executors = {Cores("a", cores): session.request.workers}
-    session.taken.waits = [(n * pace, (n + 1) * pace) for n in range(50 if pace else 0)]
-    fed(session.log, events).settle(stopped)
-    return report_of(session)
+    profiled = ProfileRun(request_for("data:Data", **options))
+    profiled.executors = {Cores("a", cores): profiled.request.workers}
+    profiled.taken.waits = [(n * pace, (n + 1) * pace) for n in range(50 if pace else 0)]
+    fed(profiled.log, events).settle(stopped)
+    return report_of(profiled)
 
 
 def causes(report):

@@ -12,9 +12,9 @@ from typing import Any
 from stoker.cluster import Cluster
 from stoker.profiling import termination
 from stoker.profiling import trace as tracing
+from stoker.profiling.profile_run import ProfileRun
 from stoker.profiling.report import Report, report_of
 from stoker.profiling.request import Request
-from stoker.profiling.session import ProfileRun
 
 __all__ = ["Report", "profile"]
 
@@ -58,8 +58,8 @@ def profile(
 def run(request: Request) -> Report:
     with termination.deferred(), contextlib.ExitStack() as closing:
         file = None if request.trace is None else closing.enter_context(open(request.trace, "w"))
-        session = ProfileRun(request)
-        session.run()
+        profiled = ProfileRun(request)
+        profiled.run()
         if file:
-            tracing.write(session.log, session.taken.waits, file)
-    return report_of(session)
+            tracing.write(profiled.log, profiled.taken.waits, file)
+    return report_of(profiled)

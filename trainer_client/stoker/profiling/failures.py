@@ -5,7 +5,7 @@ import re
 from stoker.profiling import units
 from stoker.profiling.driver import Hung
 from stoker.profiling.figures import Error, Source
-from stoker.profiling.session import ProfileRun
+from stoker.profiling.profile_run import ProfileRun
 from stoker.profiling.spans import HERE, Log, Span
 from stoker_protocol.arguments import show
 from stoker_protocol.errors import ClusterError, SampleError
@@ -29,14 +29,14 @@ _DOING = {
 }
 
 
-def error_of(session: ProfileRun, source: Source) -> Error | None:
-    failure, log, stage = session.failure, session.log, session.stage
+def error_of(profiled: ProfileRun, source: Source) -> Error | None:
+    failure, log, stage = profiled.failure, profiled.log, profiled.stage
     if failure is None:
         return None
     if isinstance(failure, Hung):
-        return _hang(failure.span, log, stage, session.request.timeout)
+        return _hang(failure.span, log, stage, profiled.request.timeout)
     message = str(failure).partition("\n\nOn the worker:")[0].replace("source.args[0].", "")
-    message = message.replace(f" of loader {show(session.request.name)}", "", 1)
+    message = message.replace(f" of loader {show(profiled.request.name)}", "", 1)
     message = message.replace("pass a sampler", "profile stoker.Map(keys, source.__getitem__)")
     index: Label | None = None
     if isinstance(failure, SampleError):

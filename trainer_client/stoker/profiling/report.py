@@ -1,4 +1,4 @@
-"""The report, and how it is put together from a session's log."""
+"""The report, and how it is put together from a run's log."""
 
 import json
 from typing import Any
@@ -15,8 +15,8 @@ from stoker.profiling import (
     text,
 )
 from stoker.profiling.figures import Figures, Finding, Run, Source
+from stoker.profiling.profile_run import ProfileRun
 from stoker.profiling.samples import Calls
-from stoker.profiling.session import ProfileRun
 from stoker.profiling.startup import Start
 from stoker.profiling.units import counted, duration
 from stoker_worker.profiling.events import Described, Ragged
@@ -37,50 +37,52 @@ class Report(Figures):
         return text.render(self)
 
 
-def report_of(session: ProfileRun) -> Report:
-    request, log = session.request, session.log
-    source, run, start = _source(session), _run(session), Start(log)
+def report_of(profiled: ProfileRun) -> Report:
+    request, log = profiled.request, profiled.log
+    source, run, start = _source(profiled), _run(profiled), Start(log)
     startup, calls = start.figures(), Calls(log, request.samples, streamed=source.kind == "streams")
-    found = [*startup_findings.findings(start, startup, source, run), *_mishaps(session)]
+    found = [*startup_findings.findings(start, startup, source, run), *_mishaps(profiled)]
     advised = None
     if calls.steady:
         keys = start.keys
         cost = advice.cost_of(calls, source, run.batch_size, keys.seconds / max(1, keys.count) if keys else 0)
-        delivered = advice.delivered_pace(session.taken.waits) or advice.made_pace(calls, cost, run.executors)
+        delivered = advice.delivered_pace(profiled.taken.waits) or advice.made_pace(
+            calls, cost, run.executors
+        )
         advised = advice.advise(cost, source, run, request.step_time, delivered)
         advised.notes = advice.notes(cost, source, startup)
         found += sample_findings.findings(calls, cost, advised, source, run)
     # A step that is not kept up with costs for as long as the training lasts.
     lasting = pace_findings.CAUSES if request.step_time else ()
     found.sort(key=lambda finding: (finding.cause not in lasting, -finding.seconds))
-    error = failures.error_of(session, source)
-    report = Report("", found, error, session.interrupted, source, startup, calls.figures(), run, advised)
+    error = failures.error_of(profiled, source)
+    report = Report("", found, error, profiled.interrupted, source, startup, calls.figures(), run, advised)
     report.verdict = _verdict(report, calls)
     return report
 
 
-def _source(session: ProfileRun) -> Source:
-    for found in session.log.notes(Described):
-        return Source(session.request.name, found.kind, found.length, found.streams, found.factory)
-    return Source(session.request.name)
+def _source(profiled: ProfileRun) -> Source:
+    for found in profiled.log.notes(Described):
+        return Source(profiled.request.name, found.kind, found.length, found.streams, found.factory)
+    return Source(profiled.request.name)
 
 
-def _run(session: ProfileRun) -> Run:
-    request, taken = session.request, session.taken
+def _run(profiled: ProfileRun) -> Run:
+    request, taken = profiled.request, profiled.taken
     seconds = taken.waits[-1][1] - taken.waits[0][0] if taken.waits else 0.0
     return Run(
         batch_size=request.batch_size,
-        executors=request.workers + sum(worker.executors for worker in session.workers),
-        workers=[worker.address for worker in session.workers],
-        bandwidth=session.bandwidth,
+        executors=request.workers + sum(worker.executors for worker in profiled.workers),
+        workers=[worker.address for worker in profiled.workers],
+        bandwidth=profiled.bandwidth,
         samples_per_second=taken.samples / seconds if seconds else None,
-        restarts=session.restarts,
+        restarts=profiled.restarts,
         local_executors=request.workers,
-        cores=sum(min(count, cores.usable) for cores, count in session.executors.items()),
+        cores=sum(min(count, cores.usable) for cores, count in profiled.executors.items()),
     )
 
 
-def _mishaps(session: ProfileRun) -> list[Finding]:
+def _mishaps(profiled: ProfileRun) -> list[Finding]:
     found = [
         Finding(
             "ragged_samples",
@@ -89,11 +91,11 @@ def _mishaps(session: ProfileRun) -> list[Finding]:
             f"Samples do not go into one batch: one {ragged.reason.partition('. ')[0]}.",
             f"{ragged.reason.partition('. ')[2]}. Name yours with --collate (collate= in Python).",
         )
-        for ragged in session.log.notes(Ragged)[:1]
+        for ragged in profiled.log.notes(Ragged)[:1]
     ]
-    if session.restarts and not session.failure:
+    if profiled.restarts and not profiled.failure:
         summary = (
-            f"Executors died {counted(session.restarts, 'time')}, and their samples worked when tried again."
+            f"Executors died {counted(profiled.restarts, 'time')}, and their samples worked when tried again."
         )
         fix = "Look for memory running out, or for native code that crashes now and then."
         found.append(Finding("crashes", None, 0.0, summary, fix))

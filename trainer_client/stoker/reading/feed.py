@@ -70,10 +70,13 @@ class Feed:
         gauges = self.leases.gauges
         return max(0, gauges[Gauge.DELIVERED] - self._taken) if gauges[Gauge.RUN] == self._run else 0
 
-    def aim(self, cursor: Cursor, batches_left: float, *, anew: bool = False) -> None:
-        """Makes the next delivery start at `cursor`. With `anew`, a sampler is iterated again."""
+    def aim(self, cursor: Cursor, batches_left: float, *, anew: bool = False) -> bool:
+        """Makes the next delivery start at `cursor`, and says whether that took a new run.
+
+        With `anew`, a sampler is iterated again.
+        """
         supplier, self._batches_left = self._supplier, batches_left
-        if anew or cursor != self._head or (supplier and not supplier.stands_at(cursor)):
+        if seeks := anew or cursor != self._head or bool(supplier and not supplier.stands_at(cursor)):
             self.drop_unread()
             self._run += 1
             self._taken = self._unreported = 0
@@ -82,6 +85,7 @@ class Feed:
             self._send(Seek(self._run, cursor))
         self._head = cursor
         self._supply(_FIRST_DRAW_SECONDS)
+        return seeks
 
     def take(self, cursor: Cursor, batches_left: float) -> Delivery:
         """The delivery that starts at `cursor`. Its `after` is whole, and its slots are the caller's."""

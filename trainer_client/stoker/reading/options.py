@@ -50,7 +50,7 @@ class Options:
     cluster: ClusterOptions | None
     workers: int
     memory: int
-    given_sizes: tuple[Any, Any]  # of the last two, whose defaults follow the ranks on this machine
+    given_sizes: tuple[Any, Any]  # `workers` and `memory` as given, since their defaults follow the ranks
     start: str
     prefetch: int | None
     key: str | None

@@ -36,7 +36,7 @@ from stoker_protocol.system import signals
 
 _WATCH_SECONDS = 0.1
 
-Undo = tuple[Place, Phase, tuple[int, ...]]  # from before a batch, with the counters' counts
+Undo = tuple[Place, Phase, tuple[int, ...]]  # from before a batch, with what `Counters.counts()` gave
 
 
 class Reader:
@@ -221,7 +221,7 @@ class Reader:
         place = self._progress.place
         if text := self._own_epoch.overridden_by(place.cursor.lap):
             self.counters.warn_once(text)
-        stale = self._is_live()  # what it has made ahead may be of the last epoch
+        stale = self._shares_state()  # what it has made ahead may be of the last epoch
         if stale and place.cursor.marks and not place.step:
             self.counters.warn_once(data_warnings.LIVE_STREAMS)
         if stale and not place.cursor.marks:  # streams would be read again from their start
@@ -265,8 +265,8 @@ class Reader:
 
     def _aim(self, place: Place, *, anew: bool = False) -> None:
         """Starts prefetch from `place`."""
-        if not place.over:
-            self._feed.aim(place.cursor, self._progress.batches_left(place), anew=anew)
+        if not place.over and self._feed.aim(place.cursor, self._progress.batches_left(place), anew=anew):
+            self._converter.look_ahead(None)  # what it has begun on has been dropped
 
     def _aim_ahead(self) -> None:
         """Points prefetch at what the next `iter()` will want."""
@@ -333,7 +333,7 @@ class Reader:
         self._feed = Feed(connection, shape.settings, shape.supplier, options.name)
         self._converter = options.output.converter(connection.leases)
 
-    def _is_live(self) -> bool:
+    def _shares_state(self) -> bool:
         if self._feed.info is None:
             self._feed.read_all()  # if set-up has not ended, nothing has been made either
         return self._feed.live

@@ -1,4 +1,4 @@
-"""The receiver's end of one loader's channel, from its OpenFeed until the trainer hangs up."""
+"""Joins one feed's channel to its intake and its task sink, from its OpenFeed until the trainer hangs up."""
 
 import os
 from typing import Protocol

@@ -75,8 +75,8 @@ class _Receiver:
             from stoker.receiver.remote.fleet import Fleet
 
             workers, snapshot = self.cluster(remote.cluster), self.snapshots[remote.job]
-            trainer = end.intake, end.file, end.link.send, end.advance_soon
-            end.run_on(Fleet(self.loop, workers, local, snapshot, *trainer, fresh=remote.fresh))
+            of_the_feed = end.intake, end.file, end.link.send, end.advance_soon
+            end.run_on(Fleet(self.loop, workers, local, snapshot, *of_the_feed, fresh=remote.fresh))
         elif local:
             end.run_embedded(local)
 

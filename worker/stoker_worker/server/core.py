@@ -46,7 +46,7 @@ class Server:
         self._memory = memory or 4 * machine.memory_share()
         self._queue = FairQueue()
         self._timer = SampleTimer()
-        self._jobs: dict[int, JobProcesses] = {}  # equal jobs share a pool
+        self._jobs: dict[int, JobProcesses] = {}  # equal jobs share their processes
         self._by_digest: dict[str, JobProcesses] = {}
         self._fresh: set[JobProcesses] = set()
         self._closing: set[JobProcesses] = set()
@@ -142,7 +142,7 @@ class Server:
         ]
         return min(found, key=lambda entry: (entry[0].number, entry[0].first), default=None)
 
-    # What pools report.
+    # What each job's processes report.
 
     def shipped(self, processes: JobProcesses, digest: str) -> bool:
         twin = self._by_digest.get(digest)
@@ -264,7 +264,7 @@ class Server:
         self._loop.later(max(0.005, min([_TICK_SECONDS, *timeouts])), self._tick)
 
     def _tick(self) -> None:
-        """TaskServer only while tasks do, so that an idle server never wakes."""
+        """Runs only while tasks do, so that an idle server never wakes."""
         self._ticking = False
         now = time.monotonic()
         for processes, executor in self._executors.values():

@@ -77,7 +77,7 @@ class _FeedQueue:
 
 
 class FairQueue:
-    """TaskServer at most as many executors at once as the largest of its feeds asks for."""
+    """Runs at most as many executors at once as the largest of its feeds asks for."""
 
     def __init__(self) -> None:
         self._queues: dict[int, _FeedQueue] = {}

@@ -59,7 +59,7 @@ class Executor:
 
 
 class Listener(Protocol):
-    """What a pool tells its server."""
+    """What a job's processes tell their server."""
 
     def shipped(self, processes: "JobProcesses", digest: str) -> bool:
         """False if an equal job serves in this one's place."""
@@ -77,7 +77,7 @@ class Listener(Protocol):
 
 class JobProcesses:
     """`fd` leads to the trainer's snapshot, which either is the template or ships the job for one. Without
-    it, the pool waits for `launch` and `load`. `cache_room` is the most that a Cached may take."""
+    it, this waits for `launch` and `load`. `cache_room` is the most that a Cached may take."""
 
     def __init__(self, loop: Loop, listener: Listener, fd: int | None, cache_room: int) -> None:
         self._loop = loop

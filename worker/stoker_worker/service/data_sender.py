@@ -9,7 +9,7 @@ from stoker_protocol.net.encryption import Cipher
 
 
 class DataSender:
-    """Over `ucx`, a frame goes straight from a window on its slot to its place in the trainer's ring."""
+    """Over `ucx`, a frame goes straight from a mapping of its slot to its place in the trainer's ring."""
 
     def __init__(
         self, send_frame: Callable[[bytes | memoryview], None], key: bytes, *, ucx: bool = False

@@ -193,7 +193,8 @@ class Jobs:
         template.on_line = lambda line: self._printed(job, line)
         self._all.append(job)
         self._history.append(manifest)
-        # A feed of the table's own, which runs nothing: it sizes the pool, and hears how set-up ends.
+        # A feed of the table's own, which runs nothing: it sets how many executors there are, and hears how
+        # set-up ends.
         self._server.open_feed(next(ids), job.id, -1, self._executors, None, lambda r, _: self._heard(job, r))
         return job
 

@@ -104,7 +104,7 @@ class ResultRing:
         self._closed = True
         self._budget.result_rings.remove(self)
         self.cancel()
-        self._file.drop_windows()
+        self._file.drop_mappings()
         self.view.close()
 
     def _start(self, run: Run, uploads: dict[int, int]) -> None:
@@ -174,7 +174,7 @@ class ResultRing:
         return [view[own : own + size] for own, _, size in task.stretches(task.layout)]
 
     def _view(self, slot: Slot, size: int) -> memoryview:
-        return self._file.window(slot, size) if self._data_sender.ucx else self.view.view(slot)[:size]
+        return self._file.mapping_of(slot, size) if self._data_sender.ucx else self.view.view(slot)[:size]
 
     def _free(self, slots: list[Slot]) -> None:
         if not self._closed:

@@ -132,9 +132,9 @@ class TcpListener:
             else:
                 self._answer(route, hello, no_ucx=f"UCX does not start: {reason}. {_UCX_ADVICE}")
 
-        def linked(way: str) -> None:
+        def linked(over: str) -> None:
             caller = self._callers[route]
-            log("ucx_linked", trainer=caller.session.trainer, over=way)
+            log("ucx_linked", trainer=caller.session.trainer, over=over)
             caller.send(wire.Linked(), ())
 
         def opened(end: wire.UcxEnd) -> None:

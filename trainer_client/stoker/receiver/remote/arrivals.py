@@ -39,7 +39,7 @@ class Arrivals:
         slots: list[Slot] = []
         stretches: list[Stretch] = []
         if sending.row_bytes and task.layout and task.slot:
-            view = (file.window if ucx else self._ring.view_to_fill)(
+            view = (file.mapping_of if ucx else self._ring.view_to_fill)(
                 task.slot, task.layout.size(task.order.rows)
             )
             stretches = row_stretches(task, task.layout, view, padded=not ucx)
@@ -60,13 +60,13 @@ class Arrivals:
                 return None
             if file.overflow:
                 return None
-            blob = file.window(done.blob, size) if ucx else self._ring.view(done.blob)[:size]
+            blob = file.mapping_of(done.blob, size) if ucx else self._ring.view(done.blob)[:size]
             slots.append(done.blob)
 
         def ended(whole: bool) -> None:
             transfer.ended = lambda _: None  # or a cycle keeps the blob registered until a collection
             for slot in slots:
-                file.allocator.unpin(slot, tainted=transfer.writing > 0)
+                file.allocator.end_transfer(slot, tainted=transfer.writing > 0)
             self._advance_soon()
             if whole and not transfer.revoked:
                 if encryption.digest_of_pickle(blob, sending.pickle_start) != sending.digest:
@@ -75,7 +75,7 @@ class Arrivals:
                 self._finished(worker, done)
 
         for slot in slots:
-            file.allocator.pin(slot)
+            file.allocator.begin_transfer(slot)
         transfer = Transfer([*stretches, blob], ended)
         self._transfers[task.id] = worker, transfer
         return transfer
@@ -101,4 +101,4 @@ class Arrivals:
     def close(self) -> None:
         self._router = Router()  # which wants none of them
         self.fence_all()
-        self._file.drop_windows()
+        self._file.drop_mappings()

@@ -8,7 +8,7 @@ from stoker_protocol.net.addresses import Endpoint
 
 
 class Ranking:
-    """Keeps the head of one salt's order of a pool, and hashes only the places that are new."""
+    """Keeps the head of one salt's order of a pool, and hashes only the endpoints that are new."""
 
     def __init__(self, salt: str) -> None:
         self._salt = salt

@@ -125,7 +125,7 @@ class RemoteWorker:
         self.send(wire.Inquire(inquiry, evict))
 
     def ship_wanted(self) -> None:
-        """Call it when a owner's snapshot has been packed."""
+        """Call it when an owner's snapshot has been packed."""
         for feed in list(self._wanted):
             snapshot = self._owners[feed].snapshot
             if snapshot.payload is None:

@@ -205,7 +205,7 @@ class Router:
     def spoil(self, task: int) -> None:
         """A transfer that is no longer wanted may yet write to the task's slots, so nobody else may."""
         if entry := self._entries.get(task):
-            self._abandon(entry, unsafe=False)  # the transfer has pinned them
+            self._abandon(entry, unsafe=False)  # the transfer holds them
 
     def finished(self, task: int, now: float, *, held: bool = False, seconds: float = 0.0) -> None:
         """`seconds` is what its executor took."""

@@ -27,10 +27,10 @@ _POD_ADVICE = (
 
 class WorkerSetUser(Protocol):
     def wanted(self, endpoints: list[Endpoint]) -> Iterable[Endpoint]:
-        """Of the cluster's places, or those that it has just lost."""
+        """Of the cluster's endpoints, or those that it has just lost."""
 
     def changed(self, worker: RemoteWorker | None) -> None:
-        """None if the list of places has."""
+        """None if the list of endpoints has."""
 
 
 _ranking = functools.lru_cache(4)(Ranking)
