@@ -15,7 +15,7 @@ import pytest
 from profile_sources import PLANTED, Calling
 
 import stoker
-from stoker.profiling import figures
+from stoker.profiling import figures, profile_run
 
 pytestmark = pytest.mark.long
 
