@@ -13,7 +13,12 @@ import stoker
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("protocol", "worker", "trainer_client")
-LOOPS = ("stoker_protocol._padding", "stoker_worker._copying", "stoker_worker._rows")
+LOOPS = (
+    "stoker_protocol._padding",
+    "stoker_worker._copying",
+    "stoker_worker._rows",
+    "stoker_worker._seeding",
+)
 PROGRAM = """
 import sys, stoker, stoker_protocol, stoker_worker.executor.rows
 

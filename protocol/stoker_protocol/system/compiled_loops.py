@@ -3,7 +3,12 @@
 import importlib
 
 HOW_TO_COMPILE = "Install Stoker from a wheel, or with a C compiler and Python's headers at hand"
-_MODULES = ("stoker_worker._rows", "stoker_worker._copying", "stoker_protocol._padding")
+_MODULES = (
+    "stoker_worker._rows",
+    "stoker_worker._copying",
+    "stoker_worker._seeding",
+    "stoker_protocol._padding",
+)
 
 
 def why_missing() -> str | None:

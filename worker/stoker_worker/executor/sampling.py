@@ -18,7 +18,7 @@ from stoker_worker.executor.cached_samples import CachedSamples
 from stoker_worker.executor.copying import Copier, Unfit
 from stoker_worker.executor.job_setup import Prepared
 from stoker_worker.executor.rows import RowWriter
-from stoker_worker.executor.seeding import Seeder
+from stoker_worker.executor.seeding import Seeder, SeedingFailed
 from stoker_worker.process import stopping
 from stoker_worker.process.status_page import ROW, TICK
 
@@ -150,7 +150,6 @@ class Sampling:
         return lambda position: source.fn(keys[position])
 
     def _seeded_segments(self) -> Iterator[Iterator[Any]]:
-        """The keys of each."""
         task, seed, seeds, keys = self._task, self._seeder.seed, self._seeds, self._keys
         start, first = task.order.start, task.first
         try:
@@ -161,14 +160,17 @@ class Sampling:
                 yield stopping.interruptible(keys)
             else:
                 bounds = segment_bounds(task.order.rows)
-                own = bounds[bounds.index(first) : bounds.index(task.stop) + 1]
-                for low, high in itertools.pairwise(own):
-                    self._status[ROW] = low
-                    seed(seeds("segment", start + low))
-                    yield stopping.interruptible(keys[low - first : high - first])
+                own = bounds[bounds.index(first) : bounds.index(task.stop)]
+                self._status[ROW] = first
+                starts, values = [low - first for low in own], [seeds("segment", start + low) for low in own]
+                yield stopping.interruptible(self._seeder.segments(keys, starts, values))
             stopping.check()
         except Exception as error:  # no sample's own, and so not to be forgiven
-            raise failure(error, task.row_at(first), keys[0]) from None
+            raise self._unseeded(error) from None
+
+    def _unseeded(self, error: BaseException) -> Failure:
+        cause = error.__cause__ if isinstance(error, SeedingFailed) else None
+        return failure(cause or error, self._task.row_at(self._task.first), self._keys[0])
 
     def _fill(
         self, writer: RowWriter, get: Callable[[Any], Any], keys: Iterator[Any], row: int, makes_plain: bool
@@ -217,6 +219,8 @@ class Sampling:
         task, info = self._task, self._prepared.info
         if isinstance(error, Failure | stopping.Stopped):
             raise error
+        if isinstance(error, SeedingFailed):
+            raise self._unseeded(error)
         if isinstance(error, StopIteration) and info.kind in (Kind.CALLBACK, Kind.STREAMS):
             self._done.ended = True
             return

@@ -1,18 +1,32 @@
 """Seeds every generator that a callback may draw from."""
 
 import contextlib
+import functools
+import itertools
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinMethodType
 from typing import Any
 
 import numpy as np
 
 from stoker_protocol.determinism import generators, object_walk
 from stoker_protocol.determinism.seeds import derive
+from stoker_worker.executor.twister_states import place_of
+
+try:
+    from stoker_worker._seeding import Segments
+except ImportError:  # installed without a compiler
+    Segments = None  # type: ignore[assignment,misc]
 
 _WORD = (1 << 64) - 1
 _ODD = 0x9E3779B97F4A7C15
+_MOST_IN_PLACE = 16  # generators whose states are computed ahead, at 40 kB each
+
+
+class SeedingFailed(Exception):
+    """A generator's own `seed` has raised its cause, which is no sample's fault."""
 
 
 class Seeder:
@@ -41,6 +55,8 @@ class Seeder:
         self._generators = [each for _, _, each in named]
         self._apart = [(each.seed, derive(path), each.shift) for path, _, each in named]
         self._calls = self._in_step = [(each.seed, derive(path), each.shift) for _, path, each in named]
+        self._cores = [None] * bool(opencv) + [core for _, _, core in found.values()]
+        self._plan: tuple[Any, ...] = ()
 
     def set_twins_apart(self, apart: bool) -> None:
         """As release 0.1 did, whose saved streams can be replayed only so."""
@@ -69,6 +85,30 @@ class Seeder:
         for seed, name, shift in self._calls[self._globals :] if held is not None else ():
             seed(((held ^ name) * _ODD & _WORD) >> shift)  # type: ignore[operator]
 
+    def segments(self, keys: Sequence[Any], starts: list[int], seeds: list[int]) -> Iterator[Any]:
+        """Iterates `keys`, and seeds before the one at each of `starts`, of which the first is 0."""
+        if Segments is None:
+            stops = [*starts[1:], len(keys)]
+            return itertools.chain.from_iterable(
+                map(self._segment, [keys] * len(seeds), starts, stops, seeds)
+            )
+        if not self._plan:
+            _checked(self.seed, seeds[0])  # which settles whatever else a generator's own `seed` does
+            places = [place_of(core) if at < _MOST_IN_PLACE else () for at, core in enumerate(self._cores)]
+            self._plan = tuple(
+                (
+                    seed if isinstance(seed, BuiltinMethodType) else functools.partial(_checked, seed),
+                    *rest,
+                    *place,
+                )
+                for (seed, *rest), place in zip(self._in_step, places, strict=True)
+            )
+        return Segments(self._plan, keys, starts, seeds)
+
+    def _segment(self, keys: Sequence[Any], start: int, stop: int, seed: int) -> Sequence[Any]:
+        _checked(self.seed, seed)
+        return keys[start:stop]
+
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         """It must not be outdated."""
@@ -80,6 +120,13 @@ class Seeder:
                 generator.restore(state)
             if "torch" in self._absent and (torch := sys.modules.get("torch")):
                 torch.default_generator.seed()  # at random, as a fresh import leaves it
+
+
+def _checked(seed: Callable[[int], object], value: int) -> None:
+    try:
+        seed(value)
+    except Exception as error:
+        raise SeedingFailed from error
 
 
 def fix_globals() -> None:
