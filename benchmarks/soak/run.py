@@ -150,7 +150,7 @@ def _role(process: psutil.Process, member: Member) -> str:
         return ""
     if process.name() == EXECUTOR_NAME:
         return " executor"
-    return " receiver" if "stoker/receiver" in " ".join(process.cmdline()) else " template"
+    return " receiver" if process.name() == "stoker-receiver" else " template"
 
 
 def _has_crashed(worker: Worker) -> bool:

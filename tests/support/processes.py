@@ -89,8 +89,12 @@ def command_line(pid):
 
 
 def receivers():
+    """One that is still starting has no name yet, but a fresh interpreter's has its script."""
     return [
-        child.pid for child in psutil.Process().children() if "stoker/receiver" in command_line(child.pid)
+        child.pid
+        for child in psutil.Process().children()
+        if "stoker/receiver" in command_line(child.pid)
+        or child.as_dict(["name"])["name"] == "stoker-receiver"
     ]
 
 

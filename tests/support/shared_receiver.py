@@ -22,16 +22,16 @@ class Keeper:
         self.receiver = self._surroundings = None
         self._acquire, self._owner = receiver_handle.acquire, os.getpid()
 
-    def acquire(self):
+    def acquire(self, **needs):
         if os.getpid() != self._owner:
-            return self._acquire()
+            return self._acquire(**needs)
         if self.receiver and (
             self._has_died() or (not self.users() and self._surroundings != surroundings())
         ):
             self.let_go()
-        if not self.receiver:
-            self.receiver, self._surroundings = self._acquire(), surroundings()
-        return self._acquire()
+        if not self.receiver:  # a fresh interpreter, which serves clusters too and has no test's patches
+            self.receiver, self._surroundings = self._acquire(for_cluster=True), surroundings()
+        return self._acquire(**needs)
 
     def users(self):
         """How many loaders and clusters would keep it running without us."""

@@ -98,7 +98,7 @@ class Cluster:
         self._ids = itertools.count(1)
         self._owner = os.getpid()
         with receiver_handle.lock:
-            self._receiver = receiver_handle.acquire()
+            self._receiver = receiver_handle.acquire(for_cluster=True)
             self._id = self._receiver.new_id()
             self._channel = self._receiver.open_channel(
                 OpenCluster(self._id, options.settings), Answer | Notice

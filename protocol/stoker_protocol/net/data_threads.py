@@ -7,12 +7,11 @@ from typing import NoReturn
 
 from stoker_protocol.system import machine
 from stoker_protocol.system.loop import Loop, Post
-from stoker_protocol.system.syscalls import libc
+from stoker_protocol.system.syscalls import name_thread
 
 VARIABLE = "STOKER_DATA_THREADS"
 _FEWEST_CORES = 4
 _MOST = 8
-_PR_SET_NAME = 15
 
 
 def asked() -> int | None:
@@ -43,7 +42,7 @@ class DataThread:
         threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self) -> None:
-        libc.prctl(_PR_SET_NAME, b"stoker-data")  # for `top -H`
+        name_thread("stoker-data")
         while True:
             try:
                 self.loop.run(lambda: False)

@@ -18,7 +18,9 @@ DUMP, FINISH, UNWIND = (signal.SIGRTMIN + number for number in (7, 8, 9))
 # Those that say what the process itself has done, or that cannot be caught.
 _OWN = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT, signal.SIGTRAP}
 _OWN |= {signal.SIGSYS, signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGKILL, signal.SIGSTOP}
-FROM_OUTSIDE = frozenset(map(int, signal.valid_signals())) - _OWN - {DUMP, FINISH, UNWIND}
+ALL = frozenset(map(int, signal.valid_signals()))
+FROM_OUTSIDE = ALL - _OWN - {DUMP, FINISH, UNWIND}
+NOT_FROM_OUTSIDE = ALL - FROM_OUTSIDE
 
 
 def handled() -> list[int]:

@@ -10,6 +10,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 _MFD_CLOEXEC = 1
 _SOL_SOCKET = 1
+_PR_SET_NAME = 15
 _ADDRESS_BYTES = 128
 # For a C library that lacks the function too, as glibc before 2.27 does.
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
@@ -25,6 +26,11 @@ def memfd_create(name: str) -> int:
 def pidfd_open(pid: int) -> int:
     """Raises OSError before Linux 5.3, and under gVisor."""
     return _checked(libc.syscall(_PIDFD_OPEN, pid, 0))
+
+
+def name_thread(name: str) -> None:
+    """For `ps` and `top`. The main thread's name is its process's."""
+    libc.prctl(_PR_SET_NAME, name.encode())
 
 
 def eventfd() -> int:

@@ -30,7 +30,7 @@ for module, beginnings in absent.items():
 """
 NO_COMPILER = """
 import sys
-for name in "stoker_worker._rows", "stoker_worker._copying", "stoker_worker._seeding", "stoker_protocol._padding":
+for name in "stoker_protocol._padding", *("stoker_worker._" + each for each in "rows copying seeding".split()):
     sys.modules[name] = None
 """
 EVERYTHING = """

@@ -1,6 +1,7 @@
 """What the loaders of one process share: the receiver, and the table of their jobs.
 
-The receiver starts with the first loader and ends with the last.
+The receiver starts with the first loader and ends with the last. One that is a fork serves no cluster, so a
+cluster that comes later gets a second.
 """
 
 import contextlib
@@ -8,16 +9,14 @@ import itertools
 import logging
 import os
 import subprocess
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Protocol
 
-from stoker.launch import snapshot
+from stoker.launch import receiver_process, snapshot
 from stoker.launch.snapshot import JobPlan
 from stoker.logs import log
 from stoker.receiver.messages import CloseJob, Control, OpenCluster, OpenFeed, OpenJob, ToTrainer
@@ -37,7 +36,7 @@ class Closable(Protocol):
 lock = threading.RLock()
 # What a fork of this process must close: a stray copy would hide this process's death, or pin its memory.
 private: "weakref.WeakSet[Closable]" = weakref.WeakSet()
-_receiver: "ReceiverHandle | None" = None
+_receivers: list["ReceiverHandle"] = []
 
 
 @dataclass(eq=False)
@@ -67,30 +66,15 @@ class JobHandle:
 class ReceiverHandle:
     """The trainer's handle on its receiver process."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, may_fork: bool) -> None:
         budget = os.environ.get("STOKER_EXECUTOR_MEMORY") or str(machine.memory_share())
         if not budget.isdecimal():
             raise ValueError(f"STOKER_EXECUTOR_MEMORY must be a number of bytes, not {budget!r}")
         ours, theirs = channel.pair()
         self._control: Channel[ToTrainer] = Channel(ours, ToTrainer)
         private.add(self._control)
-        script = Path(__file__).parents[1] / "receiver/__main__.py"
         try:
-            with signals.blocked(signals.FROM_OUTSIDE):  # for good: it ends when the trainer does
-                self.process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        script,
-                        str(theirs),
-                        str(os.getpid()),
-                        budget,
-                        *snapshot.import_path(),
-                    ],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs],
-                    start_new_session=True,
-                )
+            self.process = receiver_process.start(theirs, int(budget), may_fork=may_fork)
         finally:
             os.close(theirs)
         self.users = 0
@@ -152,14 +136,13 @@ class ReceiverHandle:
 
     def release(self) -> None:
         """If that was its last use, the receiver has ended on return."""
-        global _receiver
         with lock:
             self.users -= 1
             if self.users:
                 return
             self._control.hang_up()
             self._control.close()
-            _receiver = None if _receiver is self else _receiver
+            _receivers[:] = [each for each in _receivers if each is not self]
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(_PATIENCE_SECONDS)
         self.process.kill()
@@ -171,7 +154,7 @@ class ReceiverHandle:
 
 
 class ReceiverHold:
-    """Keeps the receiver running between one loader and the next."""
+    """Keeps an embedded loader's receiver running for the next one. Take it while that loader is open."""
 
     def __init__(self) -> None:
         with lock:
@@ -184,23 +167,24 @@ def _release_if_ours(owner: int, receiver: ReceiverHandle) -> None:
             receiver.release()
 
 
-def acquire() -> ReceiverHandle:
-    """Call it under `lock`, and pair it with `release`."""
-    global _receiver
-    receiver = _receiver
-    if receiver is not None:
-        receiver.users += 1  # first, since a collected loader may release at any moment
-        if receiver.process.poll() is None:
-            return receiver
-        receiver.release()
-    receiver = _receiver = ReceiverHandle()
+def acquire(*, may_fork: bool = False, for_cluster: bool = False) -> ReceiverHandle:
+    """Call it under `lock`, and pair it with `release`. `may_fork` says that the trainer forks anyway."""
+    for receiver in list(_receivers):
+        if receiver.users and not (for_cluster and isinstance(receiver.process, receiver_process.Forked)):
+            receiver.users += 1  # first, since a collected loader may release at any moment
+            if receiver.process.poll() is None:
+                return receiver
+            receiver.release()
+    receiver = ReceiverHandle(may_fork=may_fork and not for_cluster)
     receiver.users += 1
+    _receivers.append(receiver)
     return receiver
 
 
 def _after_fork() -> None:
-    global lock, _receiver
-    lock, _receiver = threading.RLock(), None
+    global lock
+    lock = threading.RLock()
+    _receivers.clear()
     for thing in list(private):
         thing.close()
     private.clear()

@@ -28,6 +28,7 @@ from stoker_worker.process import after_fork, environment, lifetime, memory_use,
 from stoker_worker.template import main as template
 
 _SLOW_PICKLE_SECONDS = 1.0
+POLL_SECONDS = 0.0003
 
 
 class JobPlan(NamedTuple):
@@ -96,11 +97,7 @@ def reap(pid: int, patience: float) -> None:
     while not has_ended(pid):
         if time.monotonic() >= deadline:
             os.kill(pid, signal.SIGKILL)
-        time.sleep(0.001)
-
-
-def import_path() -> list[bytes]:
-    return environment.import_path()
+        time.sleep(POLL_SECONDS)
 
 
 def _ship(plan: JobPlan, server: Channel[Any], handled: list[int]) -> Callable[[], None] | None:
@@ -126,7 +123,8 @@ def _ship_here(plan: JobPlan, server: Channel[Any], handled: list[int]) -> Fault
     fds = [pickled.write({}), *passing.bundle()]
     try:
         server.send(
-            Shipment(pickled.digest, Launch(import_path(), os.getcwdb(), variables, handled)), fds=fds
+            Shipment(pickled.digest, Launch(environment.import_path(), os.getcwdb(), variables, handled)),
+            fds=fds,
         )
     finally:
         for fd in fds:
@@ -155,9 +153,13 @@ def _fork(plan: JobPlan, server: Channel[Any]) -> int:
     lifetime.flush_output()
     offsets = after_fork.read_offsets()
     handled = signals.handled()
-    # The trainer's handlers must not run in the child, before it has dropped them.
-    with signals.blocked(signal.valid_signals()), contextlib.ExitStack() as stack:
-        census = stack.enter_context(classes.census()) if forks else {}
+    with classes.census() if forks else contextlib.nullcontext({}) as census:
+        return fork_trainer(child)
+
+
+def fork_trainer(child: Callable[[], None]) -> int:
+    """The child begins with all signals blocked: the trainer's handlers must not run there."""
+    with signals.blocked(signals.ALL):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r".*\bfork\(\)", DeprecationWarning)
             pid = os.fork()

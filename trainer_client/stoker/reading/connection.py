@@ -55,7 +55,9 @@ class ReceiverConnection:
     ) -> None:
         self._jobs: list[receiver_handle.JobHandle] = []
         with receiver_handle.lock:
-            self._receiver = receiver_handle.acquire()
+            self._receiver = receiver_handle.acquire(
+                may_fork=start.may_fork, for_cluster=bool(options.cluster)
+            )
             try:
                 local = remote = None
                 if options.workers:

@@ -89,6 +89,7 @@ def _end_when_orphaned(loop: Loop, trainer: int) -> None:
 
 def main(channel_fd: int, trainer: int, memory_budget: int) -> None:
     """It was started with signals blocked, and leaves them so: they are for the trainer to deal with."""
+    syscalls.name_thread("stoker-receiver")
     machine.allow_all_descriptors()
     receiver = _Receiver(memory_budget)
     loop, server = receiver.loop, receiver.server

@@ -28,8 +28,11 @@ class LoaderFactory:
         return os.environ.get("STOKER_ADDRESS") if self.cluster is None else self.cluster
 
     def new(self, owner: torch.utils.data.DataLoader, base_seed: int, *, in_order: bool) -> EpochLoader:
-        cluster = self._connected(local_workers=bool(owner.num_workers))
-        return EpochLoader(owner, base_seed, cluster, self.device, self.key, in_order)
+        cluster = self._connected()
+        made = EpochLoader(owner, base_seed, cluster, self.device, self.key, in_order)
+        if self._held is None and cluster is None and owner.num_workers:
+            self._held = ReceiverHold()
+        return made
 
     def use(self, current: EpochLoader) -> None:
         self._loaders.add(current.loader)
@@ -57,13 +60,10 @@ class LoaderFactory:
                 self._held.close()
             self._held = None
 
-    def _connected(self, *, local_workers: bool) -> Cluster | None:
+    def _connected(self) -> Cluster | None:
         address = self.address
         if isinstance(address, Cluster):
             return address
-        if self._held is None:
-            if address:
-                self._held = Cluster(options_of("cluster" if self.cluster else "STOKER_ADDRESS", address))
-            elif local_workers:
-                self._held = ReceiverHold()
+        if self._held is None and address:
+            self._held = Cluster(options_of("cluster" if self.cluster else "STOKER_ADDRESS", address))
         return self._held if isinstance(self._held, Cluster) else None

@@ -56,18 +56,34 @@ def reopen(offsets: dict[int, int]) -> None:
 
 def leave_trainer(offsets: dict[int, int]) -> None:
     """The first thing that a fork of the trainer does. `offsets` were read just before the fork."""
-    gc.freeze()  # the trainer's garbage is the trainer's to finalise
-    gc.enable()
+    _drop_handlers_and_garbage()
     reopen(offsets)
-    signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals() - signals.FROM_OUTSIDE:
-        if callable(signal.getsignal(number)) or number == signal.SIGCHLD:
-            signal.signal(number, signal.SIG_DFL)
     job_signals.leave_to_trainer(signals.handled())
-    faulthandler.disable()
-    _release_listeners()
+    # A copy of a listening socket would keep its port bound after the trainer has closed it.
+    sockets = [fd for fd, mode in descriptors() if stat.S_ISSOCK(mode)]
+    _release([fd for fd in sockets if syscalls.socket_option(fd, socket.SO_ACCEPTCONN)])
     own_output()
     multiprocessing_hooks.after_fork()
+
+
+def keep_only(kept: Collection[int]) -> None:
+    """In place of `leave_trainer`, for a fork that runs none of the user's code and needs only these
+    files."""
+    sys.settrace(None)
+    sys.setprofile(None)
+    _drop_handlers_and_garbage()
+    _release([fd for fd, _ in descriptors() if fd not in kept])
+    own_output()
+
+
+def _drop_handlers_and_garbage() -> None:
+    gc.freeze()  # the trainer's garbage is the trainer's to finalise
+    gc.enable()
+    signal.set_wakeup_fd(-1)
+    for number in signals.NOT_FROM_OUTSIDE:
+        if callable(signal.getsignal(number)) or number == signal.SIGCHLD:
+            signal.signal(number, signal.SIG_DFL)
+    faulthandler.disable()
 
 
 def own_output() -> None:
@@ -81,10 +97,8 @@ def own_output() -> None:
             setattr(sys, name, stream)
 
 
-def _release_listeners() -> None:
-    """A copy of a listening socket would keep its port bound after the trainer has closed it."""
-    for fd, mode in list(descriptors()):
-        if stat.S_ISSOCK(mode) and syscalls.socket_option(fd, socket.SO_ACCEPTCONN):
-            # Keep the number taken: its old owner may yet close it.
-            with open(os.devnull, "rb") as nothing:
-                os.dup2(nothing.fileno(), fd, inheritable=False)
+def _release(fds: list[int]) -> None:
+    """Their numbers stay taken, since their old owners may yet close them."""
+    with open(os.devnull, "rb") as nothing:
+        for fd in fds:
+            os.dup2(nothing.fileno(), fd, inheritable=fd < 3)

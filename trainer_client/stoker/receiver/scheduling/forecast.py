@@ -77,7 +77,7 @@ class Forecast:
         """Where a batch's tasks start, and its end. Until samples have been timed, they are taken as slow."""
         bounds = segment_bounds(rows)
         if self.row_seconds is None:
-            return bounds
+            return _in_parts(bounds, 2 * self.workers if self.workers > 1 else 1)
         seconds = self.row_seconds * rows
         if seconds < 2 * _LEAST_TASK_SECONDS:
             return 0, rows
@@ -89,7 +89,7 @@ class Forecast:
             tasks,
             segments if self.layout or not self.spare(Form.SAMPLES, rows) else self._within_worker(segments),
         )
-        return tuple([bounds[i * segments // tasks] for i in range(tasks + 1)])
+        return _in_parts(bounds, tasks)
 
     def _within_worker(self, segments: int) -> int:
         return segments if self.largest_worker == self.workers else min(segments, self.largest_worker)
@@ -108,3 +108,9 @@ class Forecast:
             return False
         self.window = self._widened = min(MAX_WINDOW, self.window * 3 // 2)
         return True
+
+
+def _in_parts(bounds: tuple[int, ...], most: int) -> tuple[int, ...]:
+    segments = len(bounds) - 1
+    tasks = min(most, segments)
+    return tuple([bounds[i * segments // tasks] for i in range(tasks + 1)])
