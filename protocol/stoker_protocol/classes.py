@@ -4,7 +4,6 @@ Such a class (from `__main__`, a notebook cell or a function's body) goes by a t
 Pickling it by value would deliver a look-alike that fails `isinstance`, or overwrite the original's methods.
 """
 
-import contextlib
 import gc
 import pickle
 import sys
@@ -19,27 +18,49 @@ _copies: "weakref.WeakKeyDictionary[type, bytes | None]" = weakref.WeakKeyDictio
 # In a template or executor, the trainer's classes. None in the trainer, where every class is its own.
 _tokens: dict[int, int] | None = None
 _classes: "dict[int, type] | weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
+# In a fork, where `_tokens` is filled as it is asked: classes that are known not to be the trainer's.
+_made_here: "weakref.WeakValueDictionary[int, type] | None" = None
+_freeze, _unfreeze = gc.freeze, gc.unfreeze
 
 
-@contextlib.contextmanager
-def census() -> Iterator[dict[int, int]]:
-    """The tokens of all classes, for a fork made within. Counting there would copy every page with a class.
+def inherit() -> None:
+    """In a fork of the trainer that has called `gc.freeze`, which keeps the trainer's classes alive.
 
-    No class is collected meanwhile, so no later one gets its id.
+    They are the frozen ones. To list them would write to each, and so copy thousands of pages. So that stays
+    true, later calls of `gc.freeze` and `gc.unfreeze` first note what they are about to blur.
     """
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield {id(cls): id(cls) for cls in _all_classes()}
-    finally:
-        if collecting:
-            gc.enable()
+    global _tokens, _classes, _made_here
+    _tokens, _classes, _made_here = {}, {}, weakref.WeakValueDictionary()
+    gc.freeze, gc.unfreeze = _noting_freeze, _noting_unfreeze
 
 
-def inherit(tokens: dict[int, int]) -> None:
-    """In a fork of the trainer, with its census. `gc.freeze` keeps those classes alive."""
-    global _tokens, _classes
-    _tokens, _classes = tokens, {}
+def _noting_freeze() -> None:
+    _note_unfrozen()
+    _freeze()
+
+
+def _noting_unfreeze() -> None:
+    global _made_here
+    if _made_here is not None and _tokens is not None:
+        _note_unfrozen()
+        _tokens.update({id(cls): id(cls) for cls in _all_classes() if id(cls) not in _made_here})
+        _made_here = None
+    _unfreeze()
+
+
+def _note_unfrozen() -> None:
+    if _made_here is not None:
+        _made_here.update({id(each): each for each in gc.get_objects() if issubclass(type(each), type)})
+
+
+def _trainers_token(cls: type) -> int | None:
+    assert _tokens is not None
+    if id(cls) not in _tokens and _made_here is not None and id(cls) not in _made_here:
+        if any(id(cls) in map(id, gc.get_objects(generation)) for generation in (0, None)):
+            _made_here[id(cls)] = cls
+        else:
+            _tokens[id(cls)] = id(cls)
+    return _tokens.get(id(cls))
 
 
 def adopt(pairs: Iterable[tuple[type, int]]) -> None:
@@ -57,7 +78,7 @@ def token_of(cls: type) -> int | None:
     if _tokens is None:
         _classes[id(cls)] = cls
         return id(cls)
-    return _tokens.get(id(cls))
+    return _trainers_token(cls)
 
 
 def find(token: int, module: str, qualname: str, copy: bytes | None = None) -> type:
@@ -81,7 +102,7 @@ def by_value(cls: type) -> bytes | None:
 def _search(token: int, module: str, qualname: str, copy: bytes | None) -> type:
     """A warm job's tokens may come from an earlier trainer. Then the newest class of that name is meant."""
     newest = _newest(token, module, _own_name(qualname))
-    if _tokens is not None and id(newest) == token == _tokens.get(token) and newest is not None:
+    if _tokens is not None and newest is not None and id(newest) == token == _trainers_token(newest):
         return newest  # inherited
     if _tokens is not None and copy and (newest is None or not _is_shipped(newest)):
         copied: type = pickle.loads(copy)
@@ -106,7 +127,7 @@ def _own_name(qualname: str) -> str:
 
 def _is_shipped(cls: type) -> bool:
     """Whether it came with the job, as the one class of its name."""
-    return cls.__module__ == "__main__" and id(cls) in (_tokens or ())
+    return cls.__module__ == "__main__" and _trainers_token(cls) is not None
 
 
 def _named(module: str, qualname: str) -> type | None:

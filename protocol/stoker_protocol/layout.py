@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker_protocol.arrays import SCALAR_DTYPES, Array, is_numpy_scalar
+from stoker_protocol.limits import MAX_LEAVES
 from stoker_protocol.messages.tasks import Layout, aligned
 from stoker_protocol.packing import pack, unpack
 from stoker_protocol.tree import Tree, flatten, unflatten
-
-# Each task carries its layout, which above this takes more than a packet.
-_MAX_LEAVES = 2048
 
 
 class LeafKind(enum.Enum):
@@ -86,9 +84,11 @@ def layout_of(sample: Any) -> Layout | None:
     """The layout of samples like this one, whose tensors are arrays already. None if they can have none."""
     values: list[Any] = []
     tree = flatten(sample, values)
-    if len(values) > _MAX_LEAVES:
+    if len(values) > MAX_LEAVES:
         return None
-    leaves = [_leaf_of(value) for value in values]
+    # Each task carries its layout. Leaves that are alike are one object, and so take two bytes of the pickle.
+    kinds: dict[Any, Leaf] = {}
+    leaves = [kinds.setdefault((leaf, id(leaf.dtype)), leaf) for leaf in map(_leaf_of, values)]
     if any(leaf.dtype is not None and (leaf.dtype.hasobject or not leaf.dtype.itemsize) for leaf in leaves):
         return None
     widths = Columns(tree, leaves).widths

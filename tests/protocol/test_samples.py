@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import enum
 import fractions
+import gc
 from pathlib import PurePath
 
 import ml_dtypes
@@ -183,6 +184,20 @@ def test_a_dataclass_is_not_validated_again_as_a_batch(load):
 
     (batch,) = load(Indexed(3, Box), 3)
     assert (batch.width.tolist(), batch.area.tolist()) == ([0, 1, 2], [0, 1, 4])
+
+
+@pytest.mark.parametrize("calls", ["", "freeze", "unfreeze", "freeze unfreeze freeze"])
+def test_the_trainers_classes_are_told_from_those_of_set_up_whatever_it_does_to_the_collector(load, calls):
+    Ours = collections.namedtuple("Ours", "theirs")
+
+    def build():
+        theirs = collections.namedtuple("Theirs", "index")
+        for name in calls.split():
+            getattr(gc, name)()
+        return Indexed(2, lambda index: Ours(theirs(index)))
+
+    (batch,) = load(stoker.Factory(build), 2, start="fork")
+    assert (type(batch), type(batch.theirs).__name__, batch.theirs.index.tolist()) == (Ours, "Theirs", [0, 1])
 
 
 def test_local_classes_come_back_as_the_same_classes(load, start):

@@ -6,7 +6,8 @@ epoch. Only the trainer knows about epochs that are cut by `steps`.
 
 import functools
 
-from msgspec import Struct
+import xxhash
+from msgspec import Struct, msgpack
 
 MAX_SEGMENTS = 16
 
@@ -54,6 +55,10 @@ class Mark(Record):
     ended: bool = False
     following: int = 0  # with `saved`, in a loaded state: the digest of the item that came next, if known
 
+    def fingerprint(self) -> int:
+        """Never 0."""
+        return xxhash.xxh3_64_intdigest(msgpack.encode(self)) >> 1 | 1
+
 
 class Read(Record):
     """The next items of one stream."""
@@ -63,6 +68,9 @@ class Read(Record):
     stream: int
     mark: Mark
     tail: bool = False  # the stream's short end, read again after a resume: leave it uncollated
+    # It was sent before the read ahead of it had ended, so its mark has only a position. It goes on from
+    # the stream that is open there, or else does nothing.
+    chained: bool = False
 
     @property
     def start(self) -> int:

@@ -185,6 +185,7 @@ class Done(Record):
     python_loops: bool = False  # they took its samples, for want of the compiled ones
     warnings: list[str] = []  # noqa: RUF012
     first_item: int = 0  # a digest, for a read of a stream that resumes by state
+    chained_to: int = 0  # the fingerprint of the mark that a chained read found; 0 if it did nothing
 
     @property
     def spent(self) -> float:

@@ -73,6 +73,7 @@ class Welcome(Record):
     no_ucx: str = ""  # why not, if it was asked for
     shares: bool = True  # it heeds Task.share, which a trainer of release 0.1 asks
     compiled: bool | None = None  # it has the compiled loops; release 0.1 does not say
+    chains: bool = False  # it heeds Read.chained
 
 
 class Refusal(Record):
@@ -100,6 +101,7 @@ class Ping(Record):
 
     running: tuple[tuple[int, int, int, float], ...] = ()
     pulse: Pulse | None = None  # a trainer's
+    echo: float | None = None  # a trainer's time, which a worker sends back at once, and with nothing else
 
 
 class Draining(Record):

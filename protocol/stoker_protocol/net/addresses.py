@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from stoker_protocol.arguments import show
 
+POD_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"  # its token and its certificate authority
 _HOST_PORT = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.*-]{1,253})):(\d{1,5})", re.ASCII)
 _SERVICE = re.compile("/".join(2 * ["([a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?)"]))
 _FORMS = "tcp://host:port[,host:port], dns://name:port, k8s://namespace/service or ipc://path"

@@ -30,8 +30,9 @@ for module, beginnings in absent.items():
 """
 NO_COMPILER = """
 import sys
-for name in "stoker_protocol._padding", *("stoker_worker._" + each for each in "rows copying seeding".split()):
-    sys.modules[name] = None
+sys.modules["stoker_protocol._padding"] = None
+for name in "rows", "copying", "seeding":
+    sys.modules["stoker_worker._" + name] = None
 """
 EVERYTHING = """
     def large(index):

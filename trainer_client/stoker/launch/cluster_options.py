@@ -14,8 +14,6 @@ from stoker_protocol.net import addresses, auth, data_threads
 from stoker_protocol.net.ucx import devices
 from stoker_protocol.shipping import user_code
 
-_POD_TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
-
 
 class ClusterOptions(NamedTuple):
     """All that a loader needs to know of its cluster."""
@@ -94,7 +92,11 @@ def _kubeconfig_for(service: addresses.Service) -> str:
             f"{service.by_dns}, which needs no package"
         )
     named = os.environ.get("KUBECONFIG")
-    if not named and os.environ.get("KUBERNETES_SERVICE_HOST") and os.path.exists(_POD_TOKEN):
+    if (
+        not named
+        and os.environ.get("KUBERNETES_SERVICE_HOST")
+        and os.path.exists(f"{addresses.POD_ACCOUNT}/token")
+    ):
         return ""
     paths = [os.path.expanduser(path) for path in (named or "~/.kube/config").split(os.pathsep) if path]
     if found := [os.path.abspath(path) for path in paths if os.path.exists(path)]:

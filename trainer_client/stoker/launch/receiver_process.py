@@ -1,4 +1,4 @@
-"""Starts the receiver: as a fork of the trainer where that is safe and cheap, and else as a fresh interpreter.
+"""Starts the receiver: as a fork of the trainer where that is safe and cheap, or as a fresh interpreter.
 
 A fork is ready in a tenth of the time. But it keeps the trainer's memory as it was for as long as it lives,
 and it may find a lock of a network library held for ever. So it serves only embedded loaders of a small

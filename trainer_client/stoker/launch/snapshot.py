@@ -16,7 +16,6 @@ from msgspec import structs
 
 from stoker.launch.start_method import Start
 from stoker.logs import log, logger
-from stoker_protocol import classes
 from stoker_protocol.messages.local import Launch, Pack, Shipment, ToTemplate
 from stoker_protocol.messages.tasks import Broken, Fault
 from stoker_protocol.shipping import job_offer, module_state, shared_objects
@@ -143,18 +142,16 @@ def _fork(plan: JobPlan, server: Channel[Any]) -> int:
         lifetime.tie_to_server(server)
         after_fork.leave_trainer(offsets)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        if forks:
-            template.run_forked(server, plan.job, census)
+        if plan.start.method == "fork":
+            template.run_forked(server, plan.job)
         elif pack := _ship(plan, server, handled):
             _pack_if_asked(server, pack)
 
-    forks = plan.start.method == "fork"
     thread_pools.before_fork(os.environ | plan.job.env)
     lifetime.flush_output()
     offsets = after_fork.read_offsets()
     handled = signals.handled()
-    with classes.census() if forks else contextlib.nullcontext({}) as census:
-        return fork_trainer(child)
+    return fork_trainer(child)
 
 
 def fork_trainer(child: Callable[[], None]) -> int:

@@ -18,7 +18,9 @@ class Gauge(enum.IntEnum):
     RING_BYTES = 3
     RESTARTS = 4
     READY_AT = 5  # time.monotonic_ns
-    WAITED_FOR_NETWORK = 6  # the part of WAITED in which results were under way
+    WAITED_FOR_NETWORK = (
+        6  # the part of WAITED in which results were under way, or a round trip kept executors idle
+    )
     # The trainer writes these:
     WAITED = 7  # nanoseconds that next() has waited for batches, without the wait that is going on
     WAITING_SINCE = 8  # time.monotonic_ns, or 0

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from stoker.receiver.gauges import TRANSPORTS, Gauge, waited_seconds
 from stoker.receiver.messages import Full, Seek, Settings, Supply, Took, ToTrainer
 from stoker.receiver.scheduling import source_rules
+from stoker.receiver.scheduling.credit import Distance
 from stoker.receiver.scheduling.homes import Homes
 from stoker.receiver.scheduling.plans import Counted, Supplied
 from stoker.receiver.scheduling.reuse_scheduler import ReusingScheduler
@@ -126,7 +127,8 @@ class Intake:
         waited = waited_seconds(self._gauges)
         if self._transferring and waited > self._waited:
             self._gauges[Gauge.WAITED_FOR_NETWORK] += int((waited - self._waited) * 1e9)
-        self._transferring, self._waited = transferring, max(waited, self._waited)
+        far = bool(self._scheduler and self._scheduler.waits_for_round_trips)
+        self._transferring, self._waited = transferring or far, max(waited, self._waited)
 
     def note_transport(self, transport: str) -> None:
         self._gauges[Gauge.TRANSPORT] = TRANSPORTS.index(transport)
@@ -148,6 +150,10 @@ class Intake:
     def resize(self, executors: int, largest_worker: int) -> None:
         if self._scheduler:
             self._scheduler.resize(executors, largest_worker)
+
+    def set_distance(self, distance: Distance) -> None:
+        if self._scheduler:
+            self._scheduler.forecast.distance = distance
 
     def set_homes(self, names: Iterable[str]) -> None:
         self._homes.set(names)

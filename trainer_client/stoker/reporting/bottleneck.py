@@ -82,7 +82,10 @@ class Cause(NamedTuple):
 
 CAUSES = {
     "workers": Cause("the workers", "add executors, or find what makes samples slow with `stoker profile`"),
-    "network": Cause("the network", "send fewer bytes (uint8, smaller crops), or use a faster link"),
+    "network": Cause(
+        "the network",
+        "send fewer bytes (uint8, smaller crops), use a faster link, or leave `prefetch` unset on a long one",
+    ),
     "device": Cause("copies to the device", "send fewer bytes, and convert them on the device"),
     "setup": Cause("set-up", "keep the job warm with `key` or --preload"),
     "keys": Cause(

@@ -146,6 +146,13 @@ class OpenStreams:
             raise replay_differs(read)
         return stream
 
+    def mark_at(self, feed: int, read: Read) -> Mark | None:
+        """That of the stream, if it is open at the read's position."""
+        stream = self._open.get((feed, read.stream))
+        return (
+            stream.mark if stream and (stream.lap, stream.mark.position) == (read.lap, read.start) else None
+        )
+
     def has_twins_apart(self, feed: int, read: Read) -> bool:
         stream = self._open.get((feed, read.stream))
         return bool(stream and stream.lap == read.lap and stream.twins_apart)

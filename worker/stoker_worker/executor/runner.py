@@ -223,6 +223,11 @@ class Runner:
         del self._scattered
 
     def _read(self, read: Read) -> None:
+        if read.chained:
+            if (mark := self._streams.mark_at(self._task.feed, read)) is None:
+                self._done.ended = True  # so that nobody learns a cost from it
+                return
+            read.mark, self._done.chained_to = mark, mark.fingerprint()
         self._status[ROW] = REOPENING
         try:
             stream = self._stream_at(read)

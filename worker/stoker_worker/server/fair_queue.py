@@ -262,10 +262,12 @@ class FairQueue:
         assigned: list[tuple[int, Task]],
     ) -> None:
         passed_over = []
+        held_back: set[int] = set()  # streams, whose reads must not pass each other
         while queue.waiting:
             task = queue.waiting[0][2]
             stream = task.order.stream if isinstance(task.order, Read) else None
             executors = candidates if stream is None else _executors_for_stream(queue, candidates, stream)
+            executors = [] if stream in held_back else executors
             executor = next((s for s in executors if s.open and not s.tasks), None) if room > 0 else None
             if executor:
                 room -= 1
@@ -282,6 +284,7 @@ class FairQueue:
             elif stream is None:
                 break
             else:
+                held_back.add(stream)
                 passed_over.append(heapq.heappop(queue.waiting))
         for entry in passed_over:
             heapq.heappush(queue.waiting, entry)

@@ -131,6 +131,8 @@ class Session:
             case wire.Inquire():
                 evicted = message.evict is not None and worker.jobs.evict(message.evict)
                 self.send(wire.Status(message.id, worker.jobs.statuses(), evicted, worker.activity()))
+            case wire.Ping(echo=float()):
+                self.send(wire.Ping(echo=message.echo))
             case wire.Ping(pulse=pulse):
                 if pulse and pulse.feed in self._feeds:
                     self._feeds[pulse.feed].account.pulse(pulse)

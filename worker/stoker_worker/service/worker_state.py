@@ -76,7 +76,7 @@ class WorkerState:
             return wire.Refusal("is draining", "later")
         else:
             return wire.Welcome(
-                max(common), RELEASE, python, self.name, self.executors, compiled=self.compiled
+                max(common), RELEASE, python, self.name, self.executors, compiled=self.compiled, chains=True
             )
         log_refusal("mismatch", f"the worker {reason}")
         return wire.Refusal(reason, "mismatch")

@@ -45,12 +45,12 @@ from stoker_worker.template import setup_progress
 _SERVING, _UNFORKABLE, _REPORTED = range(1, 4)
 
 
-def run_forked(server: Channel[ToTemplate], job: Job, census: dict[int, int]) -> None:
-    """In a snapshot of the trainer, with the census of its classes."""
+def run_forked(server: Channel[ToTemplate], job: Job) -> None:
+    """In a snapshot of the trainer."""
     environment.enter(job.env)
     connections.leave_inherited()
     inherited = connections.streams()
-    classes.inherit(census)
+    classes.inherit()
     prepare = functools.partial(job_setup.prepare, job, unpickled=False)
     if job_setup.has_set_up(job.source):
         run(server, prepare)

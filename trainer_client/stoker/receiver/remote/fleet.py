@@ -20,6 +20,7 @@ from stoker.receiver.remote.router import Assignment, Router
 from stoker.receiver.remote.transports.transfer import Transfer
 from stoker.receiver.remote.wait_reports import WaitReporter
 from stoker.receiver.remote.worker_set import WorkerSet
+from stoker.receiver.scheduling.credit import Distance
 from stoker_protocol.messages import wire
 from stoker_protocol.messages.orders import Read
 from stoker_protocol.messages.tasks import (
@@ -179,6 +180,7 @@ class Fleet:
             router.set_quiet(each, each.quiet)
             router.set_draining(each, each.draining or each.endpoint not in chosen)
         placement.open_where_due()
+        self._note_distance()
         if self._intake.has_homes:
             self._intake.set_homes([*placement.homes(), *([self._local.home] if self._local else [])])
         self._judge()
@@ -257,6 +259,14 @@ class Fleet:
         if isinstance(worker, EmbeddedWorker):
             worker.submit(task)
             return
+        if (
+            isinstance(task.order, Read)
+            and task.order.chained
+            and not self._placement.jobs[worker].welcome.chains
+        ):
+            missed = Done(task.id, ended=True)  # as a newer worker that lacks the stream would answer
+            self._loop.soon(functools.partial(self.reported, worker, missed, []))
+            return
         slots = [part.blob for part in task.parts or () if isinstance(part.blob, Slot)]
         if task.slot and any(part.form is Form.ROWS for part in task.parts or ()):
             slots.append(task.slot)
@@ -278,6 +288,12 @@ class Fleet:
         if not self._intake.ready:
             self._intake.from_worker(ready, [])
         self.changed(None)
+
+    def _note_distance(self) -> None:
+        jobs = {worker: job for worker, job in self._placement.jobs.items() if job.ready}
+        round_trip = max([worker.round_trip for worker in jobs if not worker.quiet], default=0.0)
+        self._router.distance = Distance(round_trip, all(job.welcome.chains for job in jobs.values()))
+        self._intake.set_distance(self._router.distance)
 
     def _note_transport(self) -> None:
         paths = [worker.data_path for worker, job in self._placement.jobs.items() if job.ready]

@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
@@ -26,6 +27,8 @@ QUIET_SECONDS = 1.0
 LOST_SECONDS = 10.0
 _TICK_SECONDS = 0.1
 _PING_SECONDS = 5.0
+_ECHO_SECONDS = 0.5  # between pings, while a feed is open
+_ECHOES = 5
 _REDIAL_SECONDS = 0.1, 1.0  # at first, and at most
 _REDIAL_AFTER_REFUSAL_SECONDS = 5.0
 
@@ -67,6 +70,7 @@ class RemoteWorker:
         self._ucx_failure = ""  # in the last attempt, so that "auto" goes without it in the next
         self._delay = _REDIAL_SECONDS[0]
         self._heard = self._pinged = self._ticked = 0.0
+        self._round_trips: deque[float] = deque(maxlen=_ECHOES)
         self._ids = itertools.count()
         self._owners: dict[int, FeedOwner] = {}
         self._wanted: dict[int, int] = {}  # feeds whose job is not packed yet, and the bytes that it may have
@@ -78,6 +82,11 @@ class RemoteWorker:
     def data_path(self) -> DataPath | None:
         """While it is up, unless it is direct."""
         return self._tcp.data_path if self._tcp else None
+
+    @property
+    def round_trip(self) -> float:
+        """The least of the last few, since either end may be busy. 0 for a worker of release 0.1."""
+        return min(self._round_trips, default=0.0)
 
     def __str__(self) -> str:
         return f"worker {self.endpoint}"
@@ -151,7 +160,9 @@ class RemoteWorker:
 
     def connected(self, welcome: wire.Welcome) -> None:
         self.welcome, self.problem, self._delay = welcome, None, _REDIAL_SECONDS[0]
-        self._heard = self._pinged = self._ticked = time.monotonic()
+        self._heard = self._ticked = time.monotonic()
+        self._round_trips.clear()
+        self._ping()
         self._ucx_failure = ""
         self._tick(welcome)
         self._changed(self)
@@ -182,6 +193,8 @@ class RemoteWorker:
                 return
             case wire.Sending() if self._tcp:
                 self._expect(self._tcp, message)
+            case wire.Ping(echo=float(sent)):
+                self._round_trips.append(min(max(0.0, self._heard - sent), QUIET_SECONDS))
             case wire.Ping():
                 self.running = {each[0]: each[1:] for each in message.running}
             case wire.Want() if message.feed in self._owners:
@@ -227,6 +240,10 @@ class RemoteWorker:
         if self._connection is connection and self.welcome is None:
             self.disconnected(self._tcp.stuck_at() if self._tcp else Problem("does not answer: it is frozen"))
 
+    def _ping(self) -> None:
+        self._pinged = time.monotonic()
+        self.send(wire.Ping(echo=self._pinged))
+
     def _tick(self, welcome: wire.Welcome) -> None:
         if self.welcome is not welcome:
             return
@@ -247,9 +264,8 @@ class RemoteWorker:
             )
             return
         self._loop.later(_TICK_SECONDS if self._owners else wire.PING_SECONDS, lambda: self._tick(welcome))
-        if now - self._pinged > _PING_SECONDS:
-            self._pinged = now
-            self.send(wire.Ping())
+        if now - self._pinged > (_ECHO_SECONDS if self._owners else _PING_SECONDS):
+            self._ping()
         if self.quiet != (silence > QUIET_SECONDS):
             self.quiet = not self.quiet
             self._changed(self)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from stoker.receiver.scheduling.credit import Distance
 from stoker_protocol.messages.orders import Read
 from stoker_protocol.messages.tasks import Slot, Task
 
@@ -22,8 +23,7 @@ LATE_FACTOR = 6
 _TURNAROUND_FACTOR = 5
 # How long a worker is passed over after another has beaten it to such a task.
 BENCH_SECONDS = 10.0
-# Work to queue on a worker behind what it is running, to cover the round trip.
-_AHEAD_SECONDS = 0.02
+# No task is queued behind one that takes longer than this, unless the worker is far away.
 _SLOW_SECONDS = 0.25
 _MEAN_TASKS = 128
 
@@ -76,6 +76,7 @@ class _Mean:
 
 class Router:
     def __init__(self) -> None:
+        self.distance = Distance()
         self._workers: dict[Hashable, _Worker] = {}
         self._named: dict[str, _Worker] = {}  # as in Task.home
         self._entries: dict[int, _Entry] = {}  # the tasks that the scheduler waits for
@@ -157,8 +158,8 @@ class Router:
 
     def submit(self, task: Task) -> None:
         if task.seconds is not None:
-            ahead = min(2 + int(_AHEAD_SECONDS / (task.seconds + 1e-6)), 32)
-            self._depth = 1 if task.seconds > _SLOW_SECONDS else ahead
+            slow = task.seconds > _SLOW_SECONDS and not self.distance.matters(task.seconds)
+            self._depth = 1 if slow else self.distance.depth(task.seconds)
         self._entries[task.id] = _Entry(task)
         heapq.heappush(self._by_age, (task.number, task.first, task.id))
         self._queue(self._entries[task.id])

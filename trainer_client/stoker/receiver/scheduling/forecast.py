@@ -1,6 +1,7 @@
 """What the next batches will cost and look like, judged by the last ones; and how far ahead to work."""
 
 from stoker.receiver.messages import Settings
+from stoker.receiver.scheduling.credit import Distance
 from stoker_protocol.messages.orders import segment_bounds
 from stoker_protocol.messages.tasks import INLINE_BYTES, Done, Form, Layout, Task
 
@@ -25,6 +26,7 @@ _CHANGE = 5
 class Forecast:
     def __init__(self, settings: Settings) -> None:
         self.workers = self.largest_worker = settings.workers
+        self.distance = Distance()
         self._prefetch = settings.prefetch
         self._widened = self._timed = 0
         self._seen: Layout | None = None
@@ -100,7 +102,8 @@ class Forecast:
         if self._prefetch is None and self.row_seconds is not None:
             busy = -(-3 * self.workers // (2 * tasks)) + 2
             cheap = min(max(_CHEAP_BATCHES, 8 * self.workers), _CHEAP_BYTES // max(size, 1))
-            self.window = max(busy, cheap, self._widened)
+            in_transit = int(self.workers * self.distance.in_transit(self.task_seconds) / tasks)
+            self.window = max(max(busy, cheap) + min(in_transit, MAX_WINDOW), self._widened)
 
     def widen(self) -> bool:
         """False if the window cannot grow."""

@@ -25,8 +25,6 @@ from stoker_protocol.messages.tasks import COLLATING, Done, Fault, Form, Layout,
 from stoker_protocol.ring.allocator import Allocator, slot_size
 
 MAX_CRASHES = 3
-# Tasks are sent this far ahead of the executors, so that none waits for the receiver.
-_CREDIT_SECONDS = 0.02
 
 
 class Workload(NamedTuple):
@@ -163,6 +161,17 @@ class Scheduler:
         """Whether nothing more is made until the trainer takes a batch."""
         return self._full and not self._running
 
+    @property
+    def waits_for_round_trips(self) -> bool:
+        """Whether executors are idle because too few tasks are out for the distance."""
+        forecast, out = self.forecast, len(self._running)
+        return bool(out and forecast.task_seconds) and forecast.distance.starves(
+            forecast.task_seconds, out / self._usable_executors()
+        )
+
+    def _usable_executors(self) -> int:
+        return max(1, self.forecast.workers)
+
     def _next_number(self) -> int:
         self._number += 1
         return self._number - 1
@@ -272,7 +281,7 @@ class Scheduler:
             for (first, stop), spare in zip(cut, spares, strict=True)
         ]
         if (seconds := batch.tasks[0].seconds) is not None:
-            self._depth = min(2 + int(_CREDIT_SECONDS / (seconds + 1e-6)), 32)
+            self._depth = forecast.distance.depth(seconds)
         self._launch(batch)
         return True
 

@@ -3,12 +3,18 @@
 Live streams give a batch each in rotation. A stream's short end joins a queue of tails, which becomes a batch
 as soon as it is long enough, so only a lap's last batch is short. None of this depends on timing: everything
 that changes the order happens when a read is the oldest.
+
+A read starts from the mark that the one before it leaves. To far workers the next few are sent ahead,
+chained: such a read goes on from wherever its executor has the stream open. It counts only if that was the
+very mark that came before it, and else it is sent again, with that mark.
 """
 
 import bisect
+import itertools
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -63,13 +69,23 @@ class _Held:
     blob: Blob | None = None  # None until a tail from a saved state has been read again
 
 
+@dataclass
+class _Reads:
+    """One stream's unfinished reads."""
+
+    batches: deque[Batch] = field(default_factory=deque)
+    sent: int = 0  # the first so many
+    abandoned: set[Batch] = field(default_factory=set)  # chained ones, of which no result will come
+    broken: bool = False  # one has missed its stream, as all behind it will. No more are chained to them.
+
+
 class StreamScheduler(Scheduler):
     def __init__(self, feed: int, settings: Settings, streams: int, ring: Allocator) -> None:
         self._size = settings.recipe.batch_size or 1
         self._rotation = _Rotation(range(settings.rank, streams, settings.world), self._size)
         super().__init__(feed, settings, self._rotation, ring, splittable=False)
         self._marks: dict[int, Mark] = {}  # after each stream's last finished read
-        self._reads: defaultdict[int, deque[Batch]] = defaultdict(deque)  # unfinished; the first is running
+        self._reads: defaultdict[int, _Reads] = defaultdict(_Reads)
         self._halted = False  # until the next seek
         # As of the last delivery:
         self._lap = self._position = self._turn = 0
@@ -77,7 +93,18 @@ class StreamScheduler(Scheduler):
         self._tails: deque[_Held] = deque()
 
     def _could_run_more(self) -> bool:
-        return len(self._running) < min(self.forecast.workers, len(self._rotation.live))
+        return len(self._running) < self._usable_executors() * self._reach()
+
+    def _usable_executors(self) -> int:
+        return max(1, min(self.forecast.workers, len(self._rotation.live)))
+
+    def _reach(self) -> int:
+        """How many reads a stream may have out."""
+        distance, seconds = self.forecast.distance, self.forecast.task_seconds
+        if not (distance.chains and seconds and distance.matters(seconds)):
+            return 1
+        wanted = self._usable_executors() * (1 + math.ceil(distance.in_transit(seconds)))
+        return math.ceil(wanted / max(1, len(self._rotation.live)))
 
     def _restart(self, cursor: Cursor) -> None:
         super()._restart(cursor)
@@ -90,7 +117,7 @@ class StreamScheduler(Scheduler):
         self._tails = deque(map(_Held, cursor.tails))
 
     def _has_credit(self) -> bool:
-        """Each stream has one read running at most, which is limit enough once sizes are known."""
+        """Each stream has only a few reads out, which is limit enough once sizes are known."""
         known = self.forecast.row_seconds is not None
         return not self._halted and (known or len(self._batches) < self.forecast.workers)
 
@@ -105,7 +132,7 @@ class StreamScheduler(Scheduler):
         if isinstance(order, Read) and not order.tail and order.stream not in self._rotation.live:
             self._next = None
         if not self._settings.in_order and self._rotation.live and not self._next:
-            self._rotation.turn_to_least(lambda stream: len(self._reads[stream]))
+            self._rotation.turn_to_least(lambda stream: len(self._reads[stream].batches))
         return super()._admit()
 
     def _layout_for(self, order: Order) -> Layout | None:
@@ -114,40 +141,82 @@ class StreamScheduler(Scheduler):
     def _launch(self, batch: Batch) -> None:
         assert isinstance(batch.order, Read)
         reads = self._reads[batch.order.stream]
-        if batch not in reads:  # or else it is being redone
-            reads.append(batch)
-        if reads[0] is batch:
-            self._send_read(batch)
+        if batch not in reads.batches:
+            reads.batches.append(batch)
+        elif batch is reads.batches[0]:  # it is being redone
+            self._send_first(batch)
+        else:
+            reads.abandoned.add(batch)
+        self._send_more(reads)
 
-    def _send_read(self, batch: Batch) -> None:
-        assert isinstance(batch.order, Read)
-        batch.order.mark = self._marks.get(batch.order.stream, batch.order.mark)
-        task = batch.tasks[0]
-        size = (
-            self.forecast.spare(Form.BATCH, batch.order.rows)
-            if task.layout != self.forecast.layout or not task.layout
-            else 0
-        )
-        if size > 2 * sum(slot.size for slot in batch.slots):  # items have grown since it was admitted
+    def _send_more(self, reads: _Reads) -> None:
+        batches = reads.batches
+        if batches and not reads.sent:
+            reads.sent, reads.broken = 1, False
+            self._send_first(batches[0])
+        if len(batches) <= reads.sent or reads.broken or self._parked:
+            return
+        for batch in itertools.islice(batches, reads.sent, max(reads.sent, self._reach())):
+            read, before = batch.order, batches[reads.sent - 1].tasks[0].order
+            assert isinstance(read, Read)
+            if self._lacking_bytes(batch):
+                return
+            batch.tasks[0].order = replace(read, mark=Mark(before.start + before.rows), chained=True)
+            reads.sent += 1
+            self._send(batch, batch.tasks[0])
+
+    def _send_first(self, batch: Batch) -> None:
+        read, task = batch.order, batch.tasks[0]
+        assert isinstance(read, Read)
+        read.mark, task.order = self._marks.get(read.stream, read.mark), read
+        batch.results.clear()
+        if size := self._lacking_bytes(batch):
             self._park(batch, task, size)
         else:
             self._send(batch, task)
 
+    def _lacking_bytes(self, batch: Batch) -> int:
+        """What it needs, if items have grown since it was admitted."""
+        task = batch.tasks[0]
+        if task.layout and task.layout == self.forecast.layout:
+            return 0
+        size = self.forecast.spare(Form.BATCH, task.order.rows)
+        return size if size > 2 * sum(slot.size for slot in batch.slots) else 0
+
     def _decide(self, batch: Batch, results: list[tuple[Task, Done]]) -> None:
+        """Results count in their stream's order, so this one may have to wait, or others have waited for
+        it."""
         assert isinstance(batch.order, Read)
-        stream, done = batch.order.stream, results[0][1]
+        reads = self._reads[batch.order.stream]
+        while reads.sent and self._settle_first(reads):
+            pass
+        self._send_more(reads)
+
+    def _settle_first(self, reads: _Reads) -> bool:
+        batch = reads.batches[0]
+        read, task = batch.order, batch.tasks[0]
+        assert isinstance(read, Read)
+        done = batch.results.get(task.id)
+        if done is None and batch not in reads.abandoned:
+            return False
+        read.mark = self._marks.get(read.stream, read.mark)
+        if done is None or (task.order is not read and done.chained_to != read.mark.fingerprint()):
+            reads.abandoned.discard(batch)
+            reads.broken = True
+            self._send_first(batch)
+            return False
         batch.outcome = [done]
-        reads = self._reads[stream]
-        reads.popleft()
+        reads.batches.popleft()
+        reads.sent -= 1
         if done.mark is not None and done.fault is None:
-            self._marks[stream] = done.mark
-            if reads:
-                self._send_read(reads[0])
-        elif not batch.order.tail:
-            self._rotation.live.remove(stream)
-            while reads:
-                self._batches.remove(reads[-1])
-                self._drop(reads.pop())
+            self._marks[read.stream] = done.mark
+        elif not read.tail:
+            self._rotation.live.remove(read.stream)
+            reads.sent = 0
+            while reads.batches:
+                self._batches.remove(reads.batches[-1])
+                self._drop(reads.batches.pop())
+        return True
 
     def _deliver_decided(self) -> None:
         while self._batches and (self._batches[0].outcome is not None or self._bring_forward()):

@@ -12,7 +12,7 @@ from stoker.receiver.remote.discovery.k8s_slices import finding_in
 from stoker.receiver.remote.transports.base import Problem
 from stoker_protocol.net.addresses import Service
 
-if TYPE_CHECKING:  # it takes a third of a second to import, which the event loop cannot spare
+if TYPE_CHECKING:  # its import takes longer than the event loop can spare
     from stoker.receiver.remote.discovery.k8s_api import Api
 
 _RETRY_SECONDS = 0.2, 5.0  # at first, and at most

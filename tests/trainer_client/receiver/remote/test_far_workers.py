@@ -1,0 +1,50 @@
+"""A real worker behind a proxy that delays each packet."""
+
+import itertools
+import time
+
+import pytest
+from benchmarks.rows import _delay
+from oracle import lists
+from sources import Indexed, dying_once
+
+import stoker
+
+
+@pytest.fixture
+def far(pod, closing):
+    closing(_delay.proxy([pod.port, pod.listening["data_port"]], 0.04))
+    return closing(stoker.connect(f"tcp://{_delay.HOST}:{pod.port}"))
+
+
+def test_a_far_stream_is_read_on_without_a_round_trip_for_each_batch(far, load):
+    def stream():
+        while True:
+            time.sleep(0.002)
+            yield time.monotonic()
+
+    made = list(itertools.islice(load(stream, None, cluster=far), 60))
+    assert min(later - earlier for earlier, later in itertools.pairwise(made)) < 0.04
+
+
+def test_far_streams_give_the_same_batches_and_state_though_an_executor_dies(far, load, journal):
+    def source(sample):
+        def stream(index, count):
+            return ((sample(100 * index + at), stoker.rng().integers(1 << 30)) for at in range(45))
+
+        return stoker.Streams(stream, 2)
+
+    def read(loader):
+        batches = iter(loader)
+        head = [lists(batch) for batch in itertools.islice(batches, 30)]
+        return head, loader.state_dict(), [lists(batch) for batch in batches]
+
+    assert read(load(source(dying_once(journal, 20)), 2, cluster=far)) == read(
+        load(source(int), 2, workers=0)
+    )
+
+
+def test_a_round_trip_that_prefetch_cannot_cover_is_named(far, load):
+    loader = load(Indexed(1000, delay=0.001), 2, cluster=far, prefetch=1)
+    assert len(list(itertools.islice(loader, 20))) == 20
+    assert loader.stats()["limit"] == "network"
