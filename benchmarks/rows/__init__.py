@@ -6,9 +6,12 @@ from benchmarks.rows import (
     cold,
     collates,
     dropin,
+    epochs,
     failure,
     frame,
     idle,
+    latency,
+    leaves,
     limits,
     link,
     memory,
@@ -27,8 +30,8 @@ from benchmarks.rows import (
     wire,
 )
 
-EMBEDDED = spread, frame, startup, idle, memory, limits, dropin, collates
-CLUSTER = warm, cold, wire, link, scale, failure, metrics, transports, wide, model, simulated
+EMBEDDED = spread, frame, startup, idle, memory, limits, dropin, epochs, leaves, collates
+CLUSTER = warm, cold, wire, link, latency, scale, failure, metrics, transports, wide, model, simulated
 REUSE = cached, shared
 GPU = transfer, ahead, training
 

@@ -26,7 +26,7 @@ def measure(runner: Runner) -> list[Figure]:
     for way in FACTORY, KEY:
         label = f"first batch {way}, s"
         figures += [
-            Figure(label, seconds[way], SMALL, seconds[SMALL], Target("value", "<", 0.25)),
+            Figure(label, seconds[way], SMALL, seconds[SMALL], Target("value", "<=", 0.1)),
             Figure(label, seconds[way], "cold", seconds[f"cold {way}"]),
         ]
     return figures
