@@ -15,6 +15,8 @@ import weakref
 import numpy as np
 import torch
 
+from stoker_protocol.arrays import as_array
+
 
 def at(address, size):
     return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
@@ -95,7 +97,7 @@ class Gpu:
         self.side = Stream(self, eager_copies)
         self.registered, self.pinned = {}, weakref.WeakValueDictionary()
         self.can_register = can_register
-        self.host_waits = self.allocated = self.registrations = self.staged_bytes = 0
+        self.copies = self.host_waits = self.allocated = self.registrations = self.staged_bytes = 0
 
     def register(self, address, size, flags):
         if not self.can_register:
@@ -124,11 +126,12 @@ class Gpu:
             ctypes.memmove(target, source, size)
 
         assert stream is self.side
+        self.copies += 1
         stream.launch(work)
 
     def read_later(self, array):
         """A kernel on the current stream, which holds no reference. The list gets its result."""
-        on_device = array.numpy() if isinstance(array, torch.Tensor) else array.view
+        on_device = as_array(array) if isinstance(array, torch.Tensor) else array.view
         address, size, result = on_device.ctypes.data, on_device.nbytes, []
         form = on_device.shape, on_device.dtype
         strides = on_device.strides
@@ -146,11 +149,12 @@ class Gpu:
         class Array:
             def __init__(self, shape, dtype, memptr, order):
                 self.data = memptr
-                self.view = np.ndarray(shape, dtype, at(memptr.mem.ptr, memptr.mem.size), order=order)
+                memory = at(memptr.mem.ptr, memptr.mem.size)
+                self.view = np.ndarray(shape, dtype, memory, memptr.ptr - memptr.mem.ptr, order=order)
 
         def pointer(memory, offset):
             address = memory.ptr + offset
-            return space(mem=memory, copy_from_host_async=lambda *copy: gpu.copy(address, *copy))
+            return space(mem=memory, ptr=address, copy_from_host_async=lambda *copy: gpu.copy(address, *copy))
 
         cupy = types.ModuleType("cupy")
         cupy.ndarray = Array
@@ -185,6 +189,9 @@ class Gpu:
             self.copy(block.ptr, tensor.data_ptr(), tensor.nbytes, self.entered[-1])
             return on(np.asarray(block), tensor)
 
+        def record_stream(tensor, stream):
+            blocks[tensor.untyped_storage().data_ptr()].readers.append(stream)
+
         def call(function):
             def with_code(*arguments):
                 try:
@@ -210,7 +217,7 @@ class Gpu:
         for name, value in {
             "to": to,
             "pin_memory": lambda tensor: on(self.alloc_pinned(tensor.nbytes), tensor).copy_(tensor),
-            "record_stream": lambda tensor, stream: blocks[tensor.data_ptr()].readers.append(stream),
+            "record_stream": record_stream,
         }.items():
             monkeypatch.setattr(torch.Tensor, name, value)
         monkeypatch.setattr(torch, "ones", lambda size, device: None)

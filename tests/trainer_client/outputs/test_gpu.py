@@ -156,6 +156,61 @@ def test_sizes_that_make_the_ring_give_pages_back(on_gpu):
     """)
 
 
+MANY_ARRAYS = """
+        def fields(index):
+            dtypes = 20 * (np.float32, np.int64, np.uint8)
+            return [np.full((3, 50), (index + at) % 251, dtype) for at, dtype in enumerate(dtypes)]
+
+        def stacked(number):
+            return [np.stack(rows) for rows in zip(*map(fields, range(4 * number, 4 * number + 4)))]
+
+        def check_fields(results):
+            assert len(results) == 30
+            for number, arrays in enumerate(results):
+                for seen, wanted in zip(arrays, stacked(number), strict=True):
+                    assert seen.dtype == wanted.dtype and np.array_equal(seen, wanted)
+
+        source = stoker.Callback(lambda info: fields(info.idx_in_epoch))
+"""
+
+
+def test_many_small_tensors_share_a_copy(on_gpu):
+    on_gpu(
+        MANY_ARRAYS
+        + """
+        import io, torch
+        results = []
+        with stoker.Loader(source, 4, steps=30, to="torch", device="cuda", workers=4) as loader:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                for batch in loader:
+                    torch.cuda._sleep(20_000_000)
+                    results.append([leaf.clone() for leaf in batch])
+        torch.cuda.synchronize()
+        check_fields([[leaf.cpu().numpy() for leaf in leaves] for leaves in results])
+        assert len({leaf.untyped_storage().data_ptr() for leaf in batch}) == 3
+        assert all(leaf.is_cuda and leaf.stride() == (150, 50, 1) for leaf in batch)
+        torch.save(batch, io.BytesIO())
+        loss = (torch.ones(50, device="cuda", requires_grad=True) * batch[0]).sum()
+        batch[3].add_(1)
+        loss.backward()
+        """
+    )
+
+
+def test_many_small_cupy_arrays_share_a_copy(on_gpu):
+    on_gpu(
+        MANY_ARRAYS
+        + """
+        import cupy
+        with stoker.Loader(source, 4, steps=30, to="cupy", workers=4) as loader:
+            kept = list(loader)
+        check_fields([[leaf.get() for leaf in batch] for batch in kept])
+        assert len({leaf.data.mem.ptr for leaf in kept[0]}) == 3
+        """,
+        "cupy",
+    )
+
+
 def test_the_dataloader(on_gpu):
     on_gpu("""
         import torch, stoker.torch

@@ -1,8 +1,10 @@
 """The order of copies, kernels and reuse, on a simulated GPU. test_gpu.py has the same on a real one."""
 
+import io
 import itertools
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch_datasets import Made
 
 import stoker
 from stoker.outputs.staging import MAX_RUNNING
+from stoker.outputs.stretches import MAX_BYTES, MIN_ARRAYS
 
 SIZE = 10_000
 
@@ -191,3 +194,93 @@ def test_the_dataloader_copies_from_the_ring_too(simulate, ours, collate_fn):
     loader = ours(Made(40, image), 2, num_workers=2, device="cuda", collate_fn=collate_fn)
     assert train(gpu, loader) == list(range(40))
     assert gpu.registrations and not gpu.registered and gpu.staged_bytes < 2 * SIZE
+
+
+def fields(count, size, dtypes=(np.float32,)):
+    """Samples of `count` arrays of each dtype, in turns. No two arrays are alike."""
+
+    def sample(index):
+        numbers = np.random.default_rng(index).integers(100, size=(count, len(dtypes), size))
+        return [row.astype(dtype) for rows in numbers for row, dtype in zip(rows, dtypes, strict=True)]
+
+    return sample
+
+
+def blocks_of(batch):
+    on_torch = isinstance(batch[0], torch.Tensor)
+    return len({leaf.untyped_storage().data_ptr() if on_torch else leaf.data.mem.ptr for leaf in batch})
+
+
+def assert_kernels_read(gpu, batches, expected):
+    results = [[gpu.read_later(leaf) for leaf in batch] for batch in batches]
+    gpu.entered[-1].run()
+    for batch, wanted in zip(results, expected, strict=True):
+        for (seen,), array in zip(batch, wanted, strict=True):
+            assert seen.dtype == array.dtype and np.array_equal(seen, array)
+
+
+@pytest.mark.parametrize(
+    ("sample", "copies"),
+    [
+        pytest.param(fields(100, 50), 1, id="many"),
+        pytest.param(fields(MIN_ARRAYS, 3), 1, id="a slot too small to pin"),
+        pytest.param(fields(20, 51, (bool, ml_dtypes.bfloat16, np.int64, np.complex128)), 4, id="dtypes"),
+        pytest.param(fields(96, MAX_BYTES // 32 // 8), 3, id="a long stretch"),
+        pytest.param(fields(MIN_ARRAYS - 1, 50), MIN_ARRAYS - 1, id="few"),
+        pytest.param(fields(20, MAX_BYTES // 8 // 8), 20, id="large"),
+    ],
+)
+def test_many_small_arrays_share_a_copy(simulate, sample, copies):
+    gpu, load = simulate()
+    expected = [list(map(np.stack, zip(sample(n), sample(n + 1), strict=True))) for n in range(0, 24, 2)]
+    assert_kernels_read(gpu, load(Made(24, sample), 2, prefetch=2, steps=12), expected)
+    assert gpu.copies in (12 * copies, 13 * copies)  # the next epoch's first batch may have begun
+
+
+def test_one_of_many_small_arrays_keeps_its_memory_under_a_slow_kernel(simulate):
+    gpu, load = simulate(eager_copies=True)
+    sample = fields(100, 50)
+    with Stream(gpu):
+        last = ([batch[-1]] for batch in load(Made(20, sample), None))
+        assert_kernels_read(gpu, last, [sample(index)[-1:] for index in range(20)])
+    assert gpu.copies < 100
+
+
+def test_many_small_arrays_have_the_form_that_they_would_have_alone(simulate, monkeypatch):
+    def sample(index):
+        block = np.arange(index, index + 240, dtype=np.float32).reshape(4, 6, 10)
+        kinds = block, block.T, block[:, ::2], block[:1], block[0, 0, 0, ...], block.astype(">f4")
+        return [(kind + 0).astype(kind.dtype) if kind.ndim else kind.copy() for kind in kinds * 8]
+
+    def forms():
+        (batch,) = load(Made(1, sample), None, steps=1)
+        arrays = [leaf.numpy() if isinstance(leaf, torch.Tensor) else leaf.view for leaf in batch]
+        return blocks_of(batch), [(each.dtype, each.shape, each.strides, each.tolist()) for each in arrays]
+
+    _, load = simulate(eager_copies=True)
+    blocks, together = forms()
+    monkeypatch.setattr("stoker.outputs.stretches.MIN_ARRAYS", 1000)
+    assert forms() == (48, together) and blocks == 1 + 8  # the byte order of 8 has to be changed first
+
+
+@pytest.mark.parametrize("simulate", ["torch"], indirect=True)
+def test_many_small_tensors_are_independent_and_can_be_saved(simulate):
+    def sample(index):
+        arrays = fields(20, 50, (np.float32, np.int64))(index)
+        return [*arrays, arrays[0]]
+
+    _, load = simulate(eager_copies=True)
+    (batch,) = load(Made(1, sample), None, steps=1)
+    assert blocks_of(batch) <= 3
+    torch.save(batch, saved := io.BytesIO())
+    saved.seek(0)
+    assert [leaf.tolist() for leaf in torch.load(saved)] == [array.tolist() for array in sample(0)]
+
+    weight = torch.full((50,), 1.0, requires_grad=True)
+    loss = (weight * batch[2]).sum()
+    batch[0].add_(1).unsqueeze_(0)
+    batch[4].mul_(weight).sum().backward()
+    weight.grad = None
+    loss.backward()
+    assert weight.grad.tolist() == sample(0)[2].tolist() and not batch[2].requires_grad
+    assert batch[-1].tolist() == sample(0)[0].tolist()

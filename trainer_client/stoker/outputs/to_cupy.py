@@ -15,6 +15,7 @@ from stoker.outputs.base import Converter, Output
 from stoker.outputs.cupy_runtime import CupyRegistrar
 from stoker.outputs.leases import Leases
 from stoker.outputs.staging import Running, StagingConverter, Twin
+from stoker.outputs.stretches import Copier
 from stoker_protocol.arguments import show
 from stoker_protocol.arrays import Array
 from stoker_protocol.leaves import dense, is_numeric, map_leaves
@@ -76,17 +77,17 @@ class _Gpu:
         sources: list[Array] = []
         readers: list[Any] = []
 
-        def copy(leaf: Any) -> Any:
-            if not is_numeric(leaf):
-                return leaf
-            if not leaf.size:
-                return cupy.empty(leaf.shape, leaf.dtype)
-            array = dense(leaf)
+        def copy_array(array: Array) -> Any:
             pinned = twin(array)
             sources.append(_pinned_copy(array) if pinned is None else pinned)
             result = self._empty_like(array, readers)
             result.data.copy_from_host_async(sources[-1].ctypes.data, array.nbytes, self._stream)
             return result
+
+        def copy(leaf: Any) -> Any:
+            if not is_numeric(leaf):
+                return leaf
+            return copier.copy(dense(leaf)) if leaf.size else cupy.empty(leaf.shape, leaf.dtype)
 
         def hand_over() -> Any:
             readers.append(cupy.cuda.get_current_stream(self._index))
@@ -94,6 +95,7 @@ class _Gpu:
                 readers[0].wait_event(event)
             return batch
 
+        copier = Copier(batch, copy_array, _part)
         with cupy.cuda.Device(self._index), self._stream:
             self._give_back()
             batch = map_leaves(batch, copy)
@@ -128,6 +130,11 @@ class _Gpu:
             self._cooling.extend((block, reader.record()) for reader in readers)
         while self._cooling and self._cooling[0][1].done:
             self._cooling.popleft()
+
+
+def _part(block: Any, offset: int, array: Array) -> Any:
+    memory = cupy.cuda.MemoryPointer(block.data.mem, offset)
+    return cupy.ndarray(array.shape, array.dtype, memory, order=_order(array))
 
 
 def _order(array: Array) -> Any:

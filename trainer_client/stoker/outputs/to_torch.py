@@ -12,6 +12,7 @@ from stoker.outputs.base import Converter, Output
 from stoker.outputs.leases import Leases
 from stoker.outputs.pinning import PORTABLE, Registrar
 from stoker.outputs.staging import Running, StagingConverter, Twin
+from stoker.outputs.stretches import Copier
 from stoker_protocol.adapting import Verbatim
 from stoker_protocol.arguments import show
 from stoker_protocol.arrays import Array, as_array, as_tensor, is_tensor
@@ -124,7 +125,7 @@ class _Gpu:
             return leaf
 
         def copy(leaf: Any) -> Any:
-            return copy_array(dense(leaf)) if is_numeric(leaf) else map_leaves(_tensor(leaf), copy_tensor)
+            return copier.copy(dense(leaf)) if is_numeric(leaf) else map_leaves(_tensor(leaf), copy_tensor)
 
         def hand_over() -> Any:
             stream = torch.cuda.current_stream(self._device)
@@ -134,6 +135,7 @@ class _Gpu:
             # What moves itself does so on the user's stream, which then owns its memory.
             return _moved(batch, self._device) if any(unusual) else batch
 
+        copier = Copier(batch, copy_array, _part)
         # The device comes first, or leaving the stream would start a context on GPU 0. The batch may be
         # taken in another mode than this one.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream), torch.inference_mode(False):
@@ -143,6 +145,15 @@ class _Gpu:
 
     def close(self) -> None:
         pass
+
+
+def _part(block: Any, offset: int, array: Array) -> Any:
+    """It is on the block's storage, so `record_stream` on either covers both.
+
+    `.data` is no view to autograd, which would take a change to one part in place for a change to all.
+    """
+    size = array.itemsize
+    return block.as_strided(array.shape, [stride // size for stride in array.strides], offset // size).data
 
 
 @functools.cache
