@@ -1,6 +1,7 @@
 """What the rows on a GPU share.
 
-Their `figures` take a device, so that a test can run the same code on the CPU. The command never does that.
+Their `figures` take a device, so that a test can run the same code on the CPU. `python -m benchmarks` never
+does that.
 """
 
 import contextlib

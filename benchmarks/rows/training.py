@@ -21,14 +21,14 @@ def measure(runner: Runner) -> list[Figure]:
     return figures(runner, gpu.required())
 
 
-def figures(runner: Runner, device: str) -> list[Figure]:
-    side, seconds = (32, 0.01) if runner.quick else (224, 5)
+def figures(runner: Runner, device: str, seconds: float = 5, cases: int | None = None) -> list[Figure]:
+    side, seconds = (32, 0.01) if runner.quick else (224, seconds)
     found = []
-    for depth, batch_size in CASES:
+    for depth, batch_size in CASES[:cases]:
         setting = gpu.setting(runner, device, batch_size)
         rates = runner.compare(trial, [STOKER], depth=depth, side=side, seconds=seconds, **setting)[STOKER]
         label = f"ResNet-{depth} at batch {setting['batch_size']}, images/s"
-        found.append(Figure(label, rates["loaded"], RESIDENT, rates["resident"], Target("ratio", ">=", 0.98)))
+        found.append(Figure(label, rates["loaded"], RESIDENT, rates["resident"], Target("ratio", ">=", 0.99)))
     return found
 
 

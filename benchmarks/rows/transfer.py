@@ -14,11 +14,11 @@ def measure(runner: Runner) -> list[Figure]:
     return figures(runner, gpu.required())
 
 
-def figures(runner: Runner, device: str) -> list[Figure]:
-    setting = gpu.setting(runner, device) | {"seconds": 0.05 if runner.quick else 5}
+def figures(runner: Runner, device: str, seconds: float = 5) -> list[Figure]:
+    setting = gpu.setting(runner, device) | {"seconds": 0.05 if runner.quick else seconds}
     results = runner.compare(trial, [STOKER, DATALOADER, CEILING], **setting)
     return [
-        versus(results, "GB/s", CEILING, Target("value", ">=", 25)),
+        versus(results, "GB/s", CEILING, Target("value", ">=", 40)),
         versus(results, "GB/s", DATALOADER, Target("ratio", ">=", 10)),
     ]
 

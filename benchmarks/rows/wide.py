@@ -16,8 +16,12 @@ WORKERS = 8
 def measure(runner: Runner) -> list[Figure]:
     if (cores := machine.usable_cores()) < CORES:
         raise UnavailableError(f"it needs {CORES} cores for the workers and the receiver, and has {cores}")
+    return figures(runner, WORKERS)
+
+
+def figures(runner: Runner, workers: int) -> list[Figure]:
     ways = ["zmq", "ucx"] if devices.installed() else ["zmq"]
-    results = runner.compare(trial, ways, seconds=0.2 if runner.quick else 3)
+    results = runner.compare(trial, ways, workers=workers, seconds=0.2 if runner.quick else 3)
     return [
         figure
         for way in ways
@@ -28,5 +32,5 @@ def measure(runner: Runner) -> list[Figure]:
     ]
 
 
-def trial(contestant: str, seconds: float) -> Values:
-    return transports.fetch(contestant, seconds, WORKERS, executors=1)
+def trial(contestant: str, workers: int, seconds: float) -> Values:
+    return transports.fetch(contestant, seconds, workers, executors=1)
