@@ -2,6 +2,7 @@
 # and `make test-long` the rest. `make test-ucx` repeats the transport's over UCX.
 # `make e2e` tests the images and the chart on the Kubernetes cluster that KUBECONFIG names.
 # `make race` measures Stoker beside its peers. `make soak` runs trainers under random faults for 20 minutes.
+# `make gpu-bundle` packs the GPU's tests and benchmarks for a machine with no network.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin

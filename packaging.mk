@@ -4,6 +4,7 @@ BUILT := build dist docker/wheels docker/rdma/ucx docker/rdma/wheels
 CONDA_CREATE := micromamba create -q -y -c conda-forge -p
 
 .PHONY: dist test-dist short-environments test-conda test-lowest e2e e2e-images e2e-tests wheels rdma-libraries rdma-wheels
+.PHONY: gpu-bundle test-gpu-bundle
 
 # The sdist, a wheel for this Python that is built from it, and the chart. cibuildwheel builds portable wheels.
 dist: $(VENV)/.has-dist
@@ -70,6 +71,35 @@ $(LOWEST)/.made: build/lower-bounds.txt
 
 $(LOWEST)/.has-stoker: build/lower-bounds.txt $(LOWEST)/.made $(BUILD_INPUTS) $(SOURCES)
 	$(@D)/bin/python $(INSTALL) --constraint $< --build-constraint $< '.[test-short]'
+	@touch $@
+
+# For a machine with a GPU and no network: see benchmarks/bundle/README.md.
+BUNDLE := build/gpu-bundle
+BUNDLE_PYTHON ?= 3.12
+BUNDLE_BUILDER := build/bundle-builder-$(BUNDLE_PYTHON)
+STOCK := build/stock-$(BUNDLE_PYTHON)
+
+gpu-bundle: $(BUNDLE_BUILDER)/.made
+	rm -rf $(BUNDLE)
+	$(BUNDLE_BUILDER)/bin/python benchmarks/bundle/pack.py $(BUNDLE)
+
+# On a copy, with none of this shell's variables, and with no network but loopback.
+test-gpu-bundle: gpu-bundle $(STOCK)/.made
+	rm -rf $(BUNDLE)-test
+	cp -r $(BUNDLE) $(BUNDLE)-test
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
+	  env -i PATH=/usr/bin:/bin PYTHONNOUSERSITE=1 OMP_NUM_THREADS=1 \
+	  $(STOCK)/bin/python $(BUNDLE)-test $(BUNDLE)-test/results --cpu
+
+$(BUNDLE_BUILDER)/.made:
+	rm -rf $(@D)
+	$(CONDA_CREATE) $(CURDIR)/$(@D) --no-pyc python=$(BUNDLE_PYTHON) pip
+	@touch $@
+
+$(STOCK)/.made: benchmarks/bundle/stock.txt
+	rm -rf $(@D)
+	$(CONDA_CREATE) $(CURDIR)/$(@D) --no-pyc python=$(BUNDLE_PYTHON) pip nomkl pytorch=2.10 'numpy>=2'
+	$(@D)/bin/python $(INSTALL) --requirement $<
 	@touch $@
 
 e2e: e2e-images
