@@ -99,7 +99,7 @@ for model in (resnet(18), resnet(50)):
     print(sum(map(torch.numel, model.parameters())), *model[:-3](torch.zeros(1, 3, 224, 224)).shape[1:])
 """
     targets, *models = python("-c", script, OMP_NUM_THREADS="1").stdout.splitlines()
-    assert targets == "value >= 25, ratio >= 10, value < 0.2, ratio >= 0.98"
+    assert targets == "value >= 40, ratio >= 10, value < 0.1, ratio >= 0.99"
     assert models == ["11689512 512 7 7", "25557032 2048 7 7"]  # as in torchvision
 
 
