@@ -10,50 +10,83 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.race import schedule, table
+from benchmarks.race import results, schedule, table
 from benchmarks.race.contestants import CONTESTANTS
 from benchmarks.race.workloads import WORKLOADS
 from benchmarks.runner import compile_stoker
+
+USUAL_WORKLOADS = [name for name, workload in WORKLOADS.items() if not workload.ranks]
+USUAL_CONTESTANTS = [name for name in CONTESTANTS if not schedule.has_service(name)]
+ROUNDS, MINUTES, SECONDS = 12, 7.5, 0.6
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(WORKLOADS)}")
-    add("--only", metavar="A,B", default=",".join(CONTESTANTS), help="contestants; default: %(default)s")
-    add("--repeats", type=int, metavar="N", help="default: 3, or 1 with --quick")
+    add(
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help=f"any of {' '.join(WORKLOADS)}; default: all but setup and setup-warm",
+    )
+    add(
+        "--only",
+        metavar="A,B",
+        default=",".join(USUAL_CONTESTANTS),
+        help="contestants, which may include ray; default: %(default)s",
+    )
+    add("--repeats", type=int, metavar="N", help=f"paired rounds; default: {ROUNDS}, or 1 with --quick")
+    add(
+        "--minutes",
+        type=float,
+        metavar="M",
+        help=f"after {schedule.LEAST_ROUNDS} rounds, begin none that would end later; "
+        f"default: {MINUTES}, or no limit with --repeats",
+    )
     add(
         "--seconds",
         type=float,
         metavar="S",
-        help="on the clock in each trial; default: 2, or 0.1 with --quick",
+        help=f"on the clock in each trial; default: {SECONDS}, or 0.1 with --quick",
     )
+    add("--finalists", type=int, default=2, metavar="N", help="peers in the rounds; default: %(default)s")
     add("--quick", action="store_true", help="a smoke run on small batches, whose figures do not count")
     add("--json", type=Path, metavar="FILE", help="write the record there after every trial")
     add("--plot", type=Path, metavar="FILE", help="draw the results in a .png or .svg file")
-    add("--render", type=Path, metavar="FILE", help="run nothing, and report on the record in that file")
+    add(
+        "--render",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="run nothing, and report on these records as one",
+    )
     args = parser.parse_args()
     args.only = args.only.split(",")
     for kind, names, known in ("workload", args.workloads, WORKLOADS), ("contestant", args.only, CONTESTANTS):
         if unknown := [name for name in names if name not in known]:
             parser.error(f"no {kind} is named {unknown[0]}; the {kind}s are {', '.join(known)}")
     if args.repeats is None:
-        args.repeats = 1 if args.quick else 3
+        args.repeats = 1 if args.quick else ROUNDS
+        args.minutes = MINUTES if args.minutes is None else args.minutes
     if args.seconds is None:
-        args.seconds = 0.1 if args.quick else 2
-    if args.repeats < 1 or not 0 < args.seconds <= 60:
-        parser.error("--repeats must be at least 1, and --seconds above 0 and at most 60")
+        args.seconds = 0.1 if args.quick else SECONDS
+    if min(args.repeats, args.finalists) < 1 or not 0 < args.seconds <= 60:
+        parser.error("--repeats and --finalists must be at least 1, and --seconds above 0 and at most 60")
+    if args.minutes is not None and not args.minutes > 0:
+        parser.error("--minutes must be above 0")
     for path in filter(None, (args.json, args.plot)):
         if not path.parent.is_dir():
             parser.error(f"{path.parent} is not a folder")
     if args.plot and args.plot.suffix not in (".png", ".svg"):
         parser.error("--plot must end in .png or .svg")
-    if args.render:
+    records = []
+    for path in args.render or ():
         try:
-            args.document = json.loads(args.render.read_text())
-            table.render(args.document)
+            records.append(json.loads(path.read_text()))
+            table.render(records[-1])
         except (OSError, ValueError, LookupError, TypeError) as error:
-            parser.error(f"--render: {args.render} is not the record of a race ({error!r})")
+            parser.error(f"--render: {path} is not the record of a race ({error!r})")
+    args.document = results.merge(records) if records else None
     return args
 
 
@@ -67,10 +100,12 @@ def interrupt(*_: object) -> None:
 def race(args: argparse.Namespace) -> schedule.Document:
     compile_stoker()
     document = schedule.describe(
-        [name for name in WORKLOADS if name in (args.workloads or WORKLOADS)],
+        [name for name in WORKLOADS if name in (args.workloads or USUAL_WORKLOADS)],
         [name for name in CONTESTANTS if name in args.only],
         repeats=args.repeats,
+        minutes=args.minutes,
         seconds=args.seconds,
+        finalists=args.finalists,
         quick=args.quick,
     )
     for number in signal.SIGINT, signal.SIGTERM:

@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import dataclasses
 import importlib
 import json
 import multiprocessing
@@ -88,9 +87,7 @@ def end(processes: list[psutil.Process]) -> None:
 def attempt(contestant: ModuleType, call: dict[str, Any], tree: Tree, answer: Callable[[Any], None]) -> None:
     workload = WORKLOADS[call["workload"]]
     if call["quick"]:
-        workload = dataclasses.replace(
-            workload, steps=workload.steps and 5, loaders=workload.loaders and 2, batch_size=4
-        )
+        workload = workload.shrunk()
     try:
         with trial.run(contestant, call["variant"], workload, call["seconds"], tree) as values:
             answer(values)

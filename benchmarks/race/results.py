@@ -1,108 +1,170 @@
-"""A run's record, and what follows from it. It needs nothing but the JSON, so any machine can render it.
+"""A run's record, and the figures in it. It needs nothing but the JSON, so any machine can render it.
 
-A cell is the medians of the contestant's best variant. Stoker ties with the best peer when it is within 3%
-of it, or within 50 ms for a time.
+A trial belongs to the heat, which chooses variants and finalists, or to a numbered round. A winner of a heat
+was partly lucky, so ratios come from the rounds alone.
 """
 
-from dataclasses import dataclass
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from benchmarks.race import interval
 from benchmarks.race.contestants import CEILING, STOKER
-from benchmarks.race.workloads import RATE
-from benchmarks.runner import Values, medians
+from benchmarks.race.interval import Ratio
+from benchmarks.race.trial import STALLED
+from benchmarks.race.workloads import CUT_OFF, FIRST_BATCH, RATE, THREADS
+from benchmarks.runner import Values
 
-TIE, TIE_SECONDS = 0.03, 0.05
-LEAD, SHARE_OF_CEILING = 1.5, 0.95
+HEAT = 0  # in place of a round's number
 
 Document = dict[str, Any]
+Round = tuple[int, int]  # the run, and the round's number in it
 
 
-@dataclass(frozen=True)
-class Cell:
+@dataclass
+class Entry:
+    """One variant of one contestant, on one workload."""
+
+    contestant: str
     variant: str
-    values: Values
-    figures: list[float]  # the headline of each trial
+    heat: Values = field(default_factory=dict)
+    rounds: dict[Round, Values] = field(default_factory=dict)
 
     @property
-    def spread(self) -> float:
-        return max(self.figures) - min(self.figures)
+    def threads(self) -> bool:
+        return self.variant == THREADS
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether a trial was stopped, so that its time is only a lower bound."""
+        return any(CUT_OFF in values for values in (self.heat, *self.rounds.values()))
+
+    def figures(self, measure: str) -> dict[Round, float]:
+        return {key: values[measure] for key, values in self.rounds.items() if measure in values}
+
+    def figure(self, measure: str) -> float | None:
+        """The median of its rounds, or else its heat."""
+        figures = self.figures(measure)
+        return statistics.median(figures.values()) if figures else self.heat.get(measure)
+
+
+def speed(measure: str, figure: float) -> float:
+    """More is better."""
+    return figure if measure == RATE else 1 / figure
+
+
+def ranked(entries: Sequence[Entry], measure: str) -> list[Entry]:
+    """Each contestant's best entry, the best first. The heat decides, where there was one."""
+    figures = [(entry.heat.get(measure) or entry.figure(measure), entry) for entry in entries]
+    best: dict[str, Entry] = {}
+    for _, entry in sorted((each for each in figures if each[0]), key=lambda each: -speed(measure, each[0])):
+        best.setdefault(entry.contestant, entry)
+    return list(best.values())
 
 
 class Row:
     """One workload's results."""
 
     def __init__(self, document: Document, name: str) -> None:
-        self.name = name
-        self.title, self.headline, self.limit = (
-            document["workloads"][name][key] for key in ("title", "headline", "limit")
-        )
-        self.variants: dict[str, list[Cell]] = {}  # the best first
-        self.problems: dict[str, str] = {}
-        for contestant, about in document["contestants"].items():
-            # The peers have no warm start, so they show their cold one.
-            workload = "cold" if name == "warm" and contestant != STOKER else name
-            key = workload, contestant
-            trials = [each for each in document["trials"] if (each["workload"], each["contestant"]) == key]
-            if cells := self._cells([each for each in trials if "values" in each]):
-                self.variants[contestant] = cells
-            if about.get("skipped") or any("error" in each for each in trials):
-                self.problems[contestant] = "skipped" if about.get("skipped") else "failed"
-        self.cells = {contestant: cells[0] for contestant, cells in self.variants.items()}
+        about = document["workloads"][name]
+        self.name, self.title, self.headline = name, about["title"], about["headline"]
+        self.target, self.peers_from = about["target"], about["peers_from"] or name
+        self.problems = {key: "skipped" for key, each in document["contestants"].items() if "skipped" in each}
+        entries: dict[tuple[str, str], Entry] = {}
+        for each in document["trials"]:
+            contestant, variant = key = each["contestant"], each["variant"]
+            if each["workload"] != (name if contestant == STOKER else self.peers_from):
+                continue
+            if "error" in each:
+                self.problems[contestant] = "failed"
+                continue
+            entry = entries.setdefault(key, Entry(contestant, variant))
+            if each["round"] == HEAT:
+                entry.heat = each["values"]
+            else:
+                entry.rounds[each.get("run", 0), each["round"]] = each["values"]
+        self.entries = list(entries.values())
+        self.ours = next((entry for entry in self.entries if entry.contestant == STOKER), None)
+        self.ceiling = next((entry for entry in self.entries if entry.contestant == CEILING), None)
+        self.peers = [entry for entry in self.entries if entry.contestant not in (STOKER, CEILING)]
+        if self.ceiling and about["limit"] == "step" and self.headline == RATE:
+            self._lift(self.ceiling)
 
-    def _cells(self, trials: list[dict[str, Any]]) -> list[Cell]:
-        by_variant: dict[str, list[Values]] = {}
-        for each in trials:
-            by_variant.setdefault(each["variant"], []).append(each["values"])
-        cells = [
-            Cell(variant, medians(results), [values[self.headline] for values in results])
-            for variant, results in by_variant.items()
+    def _lift(self, ceiling: Entry) -> None:
+        """The step's own speed varies between trials, so a round's ceiling is its fastest step."""
+        for key, own in ceiling.rounds.items():
+            trials = [entry.rounds.get(key, {}) for entry in self.entries]
+            fastest = max(each[RATE] / (1 - each[STALLED] / 100) for each in trials if RATE in each)
+            ceiling.rounds[key] = own | {RATE: fastest}
+
+    @property
+    def start_up(self) -> bool:
+        return self.headline == FIRST_BATCH
+
+    def entry(self, contestant: str, measure: str, threads: bool | None = None) -> Entry | None:
+        """The contestant's best by `measure`: on threads, on processes or, with None, on either."""
+        entries = [
+            each for each in self.entries if each.contestant == contestant and threads in (None, each.threads)
         ]
-        return sorted(cells, key=self.speed, reverse=True)
+        return next(iter(ranked(entries, measure)), None)
 
-    def speed(self, cell: Cell) -> float:
-        """More is better."""
-        figure = cell.values[self.headline]
-        return figure if self.headline == RATE else 1 / figure
-
-    @property
-    def best_peer(self) -> str | None:
-        peers = [name for name in self.cells if name not in (STOKER, CEILING)]
-        return max(peers, key=lambda name: self.speed(self.cells[name]), default=None)
-
-    @property
-    def lead(self) -> float | None:
-        """Stoker's speed over the best peer's."""
-        if STOKER not in self.cells or not self.best_peer:
+    def ratio(self, rival: Entry, measure: str) -> Ratio | None:
+        """Stoker's speed over the rival's, in the rounds that both ran."""
+        ours, theirs = self.ours.figures(measure) if self.ours else {}, rival.figures(measure)
+        if CUT_OFF in rival.heat:  # it would take at least as long in every round
+            theirs = dict.fromkeys(ours, rival.heat[measure])
+        ratios = [speed(measure, ours[key]) / speed(measure, theirs[key]) for key in ours if key in theirs]
+        if not ratios:
             return None
-        return self.speed(self.cells[STOKER]) / self.speed(self.cells[self.best_peer])
+        ratio = interval.of(ratios)
+        if self.ours and self.ours.cut_off:
+            ratio = dataclasses.replace(ratio, low=0)
+        return dataclasses.replace(ratio, high=math.inf) if rival.cut_off else ratio
+
+    def ratios(self, measure: str) -> list[tuple[Entry, Ratio]]:
+        """To each peer that has one, the closest first."""
+        pairs = [(peer, ratio) for peer in self.peers if (ratio := self.ratio(peer, measure))]
+        return sorted(pairs, key=lambda pair: pair[1].estimate)
 
     @property
-    def place(self) -> str | None:
-        if (lead := self.lead) is None:
+    def share_of_ceiling(self) -> Ratio | None:
+        """Where sleeps set the pace, the ceiling's one trial stands for every round."""
+        if not (self.ours and self.ceiling):
             return None
-        ours, theirs = (self.cells[name].values[self.headline] for name in (STOKER, self.best_peer))
-        if abs(lead - 1) <= TIE or (self.headline != RATE and abs(ours - theirs) <= TIE_SECONDS):
-            return "tied"
-        return "first" if lead > 1 else "BEHIND"
+        if self.ceiling.heat and (rates := self.ours.figures(RATE)):
+            return interval.of([rate / self.ceiling.heat[RATE] for rate in rates.values()])
+        return self.ratio(self.ceiling, RATE)
 
-    @property
-    def share_of_ceiling(self) -> float | None:
-        if STOKER not in self.cells or CEILING not in self.cells:
-            return None
-        return self.cells[STOKER].values[RATE] / self.cells[CEILING].values[RATE]
-
-    @property
-    def target(self) -> str:
-        return (
-            f"{LEAD}x the best peer" if self.limit == "loader" else f"{SHARE_OF_CEILING:.0%} of the ceiling"
-        )
-
-    @property
-    def met(self) -> bool | None:
-        loader = self.limit == "loader"
-        figure, bound = (self.lead, LEAD) if loader else (self.share_of_ceiling, SHARE_OF_CEILING)
-        return None if figure is None else figure >= bound
+    def above_ceiling(self) -> list[str]:
+        """The contestants that beat it by more than chance."""
+        bounds, names = self.ceiling.figures(RATE) if self.ceiling else {}, []
+        for entry in self.entries:
+            shares = [rate / bounds[key] for key, rate in entry.figures(RATE).items() if key in bounds]
+            if shares and interval.of(shares).low > 1:
+                names.append(entry.contestant)
+        return names
 
 
 def rows(document: Document) -> list[Row]:
     return [Row(document, name) for name in document["workloads"]]
+
+
+def merge(documents: Sequence[Document]) -> Document:
+    """Several runs as one record. Trials stay paired within their own run."""
+    settings = [each["setting"] for each in documents]
+    contestants = {name: about for each in documents for name, about in each["contestants"].items()}
+    return {
+        "setting": settings[0]
+        | {
+            "versions": {name: version for each in settings for name, version in each["versions"].items()},
+            "took": sum(each["took"] for each in settings),
+            "finished": all(each["finished"] for each in settings),
+            "quick": any(each["quick"] for each in settings),
+        },
+        "workloads": {name: about for each in documents for name, about in each["workloads"].items()},
+        "contestants": dict(sorted(contestants.items(), key=lambda item: item[0] == CEILING)),
+        "trials": [trial | {"run": run} for run, each in enumerate(documents) for trial in each["trials"]],
+    }

@@ -1,7 +1,7 @@
 """Runs the trials, and saves the record after each.
 
-In a round, the contestants take turns on each workload, and each round starts with the next one. A contestant
-with a service has its turns together at the round's end, so that the service is not there for the others'.
+The heats come first. Then each round visits every workload, so that a run that is short of time loses rounds
+and no workload.
 """
 
 import contextlib
@@ -13,16 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import machine
-from benchmarks.race import isolation
-from benchmarks.race.contestants import CEILING, CONTESTANTS, STOKER
+from benchmarks.race import isolation, lineup
+from benchmarks.race.contestants import CONTESTANTS, STOKER
 from benchmarks.race.host import Host
-from benchmarks.race.results import Document, Row
+from benchmarks.race.results import HEAT, Document
 from benchmarks.race.table import short
 from benchmarks.race.workloads import WORKLOADS
 from benchmarks.runner import TrialError, UnavailableError
 
-CONTENDER = 0.85  # a variant is repeated while it has this share of the speed of that peer's best
-SLOW_SECONDS = 6  # a peer's trial that took this much longer than its clock runs once
+LEAST_ROUNDS = 3  # whatever the time, since fewer give an interval too wide to use
 
 
 def describe(workloads: list[str], contestants: list[str], **setting: Any) -> Document:
@@ -32,7 +31,7 @@ def describe(workloads: list[str], contestants: list[str], **setting: Any) -> Do
         "workloads": {
             name: {
                 key: getattr(WORKLOADS[name], key)
-                for key in ("title", "headline", "limit", "batch_size", "workers")
+                for key in ("title", "headline", "limit", "target", "peers_from", "batch_size", "workers")
             }
             for name in workloads
         },
@@ -70,67 +69,57 @@ class Race:
 
     def run(self) -> None:
         names = [name for name, about in self._document["contestants"].items() if "skipped" not in about]
-        forked = [name for name in names if not has_service(name)]
+        workloads = lineup.groups(self._document)
         try:
-            for name in forked:
+            for name in names:
                 self._host(name)
-            for name in forked:  # no trial runs beside an import
+            for name in names:  # no trial runs beside an import
                 with contextlib.suppress(TrialError):  # its trials will report it
                     self._host(name).ask(None)
-            for repeat in range(self._setting["repeats"]):
-                first = repeat % max(1, len(forked))
-                self._turns([*forked[first:], *forked[:first]], repeat)
-                for name in filter(has_service, names):
-                    self._turns([name], repeat)
-                    self._close(name)
+            for workload in workloads:
+                for turn in lineup.heat(self._document, workload):
+                    self._trial(turn, HEAT)
+            for number in range(1, self._setting["repeats"] + 1):
+                turns = [turn for each in workloads for turn in lineup.paired(self._document, each, number)]
+                if number > LEAST_ROUNDS and not self._has_time_for(turns):
+                    break
+                for turn in turns:
+                    self._trial(turn, number)
             self._setting["finished"] = True
         finally:
             for name in list(self._hosts):
                 self._close(name)
             self._save()
 
-    def _turns(self, contestants: list[str], repeat: int) -> None:
-        for workload in self._document["workloads"]:
-            for name in contestants:
-                for variant in self._variants(name, workload, repeat):
-                    if workload != "warm" or name == STOKER:
-                        self._trial(name, workload, variant, repeat)
-                    elif "cold" not in self._document["workloads"]:
-                        self._trial(name, "cold", variant, repeat)
-
-    def _variants(self, contestant: str, workload: str, repeat: int) -> list[str]:
-        if not repeat or contestant == STOKER:
-            return CONTESTANTS[contestant].variants(WORKLOADS[workload])
-        if WORKLOADS[workload].steps:  # sleeps decide the figure
-            return []
-        row = Row(self._document, workload)
-        slow = {
-            each["variant"]
+    def _has_time_for(self, turns: list[lineup.Turn]) -> bool:
+        """If each takes as long as it last did."""
+        took = {
+            (each["workload"], each["contestant"], each["variant"]): each["took"]
             for each in self._document["trials"]
-            if (each["contestant"], each["workload"]) == (contestant, workload)
-            and each["took"] > self._setting["seconds"] + SLOW_SECONDS
-            and contestant not in (CEILING, row.best_peer)
         }
-        cells = row.variants.get(contestant, [])
-        contenders = [cell.variant for cell in cells if row.speed(cell) >= CONTENDER * row.speed(cells[0])]
-        return [variant for variant in contenders if variant not in slow]
+        end = time.perf_counter() - self._started + sum(took[turn[:3]] for turn in turns)
+        return self._setting["minutes"] is None or end <= 60 * self._setting["minutes"]
 
-    def _trial(self, contestant: str, workload: str, variant: str, repeat: int) -> None:
-        call = {"contestant": contestant, "workload": workload, "variant": variant}
+    def _trial(self, turn: lineup.Turn, number: int) -> None:
+        workload, contestant, variant, whole = turn
+        call = {"contestant": contestant, "workload": workload, "variant": variant, "round": number}
+        clock = {"seconds": self._setting["seconds"] if whole else 0, "quick": self._setting["quick"]}
         started = time.perf_counter()
         try:
             host = self._host(contestant)
             host.ask(None)
             started = time.perf_counter()
-            outcome = {"values": host.ask(call | {key: self._setting[key] for key in ("seconds", "quick")})}
+            outcome = {"values": host.ask(call | clock)}
             summary = "; ".join(f"{name} {short(value)}" for name, value in outcome["values"].items())
         except TrialError as error:
             outcome, summary = {"error": str(error)}, f"FAILED: {error}\n{error.output}"
             self._close(contestant)
-        took = round(time.perf_counter() - started, 1)
+        took = round(time.perf_counter() - started, 2)
         self._document["trials"].append(call | outcome | {"took": took})
         self._save()
-        print(f"{repeat + 1} {workload}, {contestant} ({variant}), {took} s: {summary}", file=sys.stderr)
+        print(
+            f"{number or 'heat'} {workload}, {contestant} ({variant}), {took} s: {summary}", file=sys.stderr
+        )
 
     def _host(self, contestant: str) -> Host:
         if contestant not in self._hosts:

@@ -1,6 +1,7 @@
 """The sources that only the race uses."""
 
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,14 @@ class Paths(sources.Strings):
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
         return np.frombuffer(self.items[index].encode(), np.uint8).copy(), index
+
+
+class CostlyPaths(Paths):
+    """Its set-up also waits, as for a listing of a bucket. That takes no CPU, so ranks can wait at once."""
+
+    def __init__(self, count: int, seconds: float) -> None:
+        super().__init__(count)
+        time.sleep(seconds)
 
 
 class NiceJpeg(sources.Jpeg):

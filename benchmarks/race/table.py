@@ -1,20 +1,20 @@
 """A run's record as Markdown."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from benchmarks import report
-from benchmarks.race import results
-from benchmarks.race.contestants import CEILING, STOKER
-from benchmarks.race.results import Cell, Document, Row
+from benchmarks.race import results, verdicts
+from benchmarks.race.interval import Ratio
+from benchmarks.race.results import Document, Entry, Row
 from benchmarks.race.trial import ALL_CPU, CPU, LONGEST, MEMORY, STALLED
-from benchmarks.race.workloads import FIRST_BATCH
+from benchmarks.race.workloads import CUT_OFF, FIRST_BATCH
 
 MEASURES = {
+    ALL_CPU: "CPU of the trainer and all the loader's processes, microseconds a sample",
+    CPU: "CPU that the loader takes in the training process, ms a batch",
     STALLED: "Share of the trainer's time spent waiting for a batch, %",
     LONGEST: "Longest wait after the first batch, ms",
-    FIRST_BATCH: "Time to the first batch, s",
-    CPU: "CPU that the loader takes in the training process, ms a batch",
-    ALL_CPU: "CPU of the trainer and all the loader's processes, microseconds a sample",
     MEMORY: "Memory of the trainer and all the loader's processes, PSS in MB",
 }
 
@@ -28,106 +28,130 @@ def short(value: float) -> str:
     return f"{round(value, 3):,g}"
 
 
-def grid(document: Document, label: Callable[[Row], str], show: Callable[[Row, Cell], str]) -> list[str]:
-    contestants = document["contestants"]
+def cell(entry: Entry | None, measure: str) -> str:
+    if entry is None or (figure := entry.figure(measure)) is None:
+        return ""
+    return f"{'>' if entry.cut_off else ''}{short(figure)}{'' if entry.figures(measure) else '*'}"
+
+
+def times(ratio: Ratio | None) -> str:
+    if ratio is None:
+        return ""
+    if ratio.rounds == 1:
+        return f"{ratio.estimate:.2f}x (one round)"
+    if ratio.high == math.inf:
+        return f"over {ratio.low:.2f}x"
+    return f"{ratio.estimate:.2f}x ({ratio.low:.2f} to {ratio.high:.2f})"
+
+
+def title(document: Document, contestant: str, threads: bool | None) -> str:
+    name = document["contestants"][contestant]["title"]
+    return f"{name}, threads" if threads else name
+
+
+def table(caption: str, headings: Sequence[str], lines: Sequence[Sequence[str]]) -> list[str]:
+    """Without its empty lines and columns."""
+    lines = [line for line in lines if any(line[1:])]
+    kept = [column for column in zip(headings, *lines, strict=True) if any(column[1:])]
+    if not kept:
+        return []
+    first, *body = zip(*kept, strict=True)
+    return [f"{caption}:", "", *report.markdown(first, body)]
+
+
+def grid(document: Document, caption: str, rows: Sequence[Row], measure: str | None = None) -> list[str]:
+    """Each contestant in the variant that won on the row's headline, which is the default measure."""
+    names = document["contestants"]
     lines = [
-        (
-            label(row),
+        [
+            row.title if measure else f"{row.title}, {row.headline}",
             *(
-                show(row, row.cells[name]) if name in row.cells else row.problems.get(name, "")
-                for name in contestants
+                cell(row.entry(name, row.headline), measure or row.headline) or row.problems.get(name, "")
+                for name in names
             ),
-        )
-        for row in results.rows(document)
+        ]
+        for row in rows
     ]
-    headings = ("Workload", *(about["title"] for about in contestants.values()))
-    return report.markdown(headings, [line for line in lines if any(line[1:])])
+    return table(caption, ["Workload", *(about["title"] for about in names.values())], lines)
 
 
-def measure(document: Document, name: str) -> list[str]:
-    return grid(
-        document,
-        lambda row: row.title,
-        lambda _, cell: short(cell.values[name]) if name in cell.values else "",
-    )
-
-
-def headline(row: Row, cell: Cell) -> str:
-    return short(cell.values[row.headline])
-
-
-def verdicts(document: Document) -> list[str]:
-    lines = []
-    for row in results.rows(document):
-        ours, peer, share = row.cells.get(STOKER), row.best_peer, row.share_of_ceiling
-        repeated = ours and len(ours.figures) > 1
-        lines.append(
-            (
-                row.title,
-                document["contestants"][peer]["title"] if peer else "",
-                "" if row.lead is None else f"{row.lead:.2f}x",
-                "" if share is None else f"{share:.0%}",
-                f"{ours.spread / ours.values[row.headline]:.0%}" if repeated else "",
-                row.place or "",
-                row.target,
-                {True: "met", False: "MISSED", None: ""}[row.met],
-            )
-        )
-    headings = (
-        "Workload",
-        "Best peer",
-        "Stoker to it",
-        "To the ceiling",
-        "Spread",
-        "Place",
-        "Target",
-        "Result",
-    )
-    return report.markdown(headings, lines)
-
-
-def variants(document: Document) -> list[str]:
+def apart(document: Document, caption: str, rows: Sequence[Row], measure: str = FIRST_BATCH) -> list[str]:
+    """The peers on processes, and then those on threads, each in its variant that starts soonest."""
+    columns = [(name, threads) for threads in (False, True) for name in document["contestants"]]
     lines = [
-        (
+        [
             row.title,
-            document["contestants"][name]["title"],
-            "; ".join(f"{cell.variant}: {headline(row, cell)} ({len(cell.figures)})" for cell in cells),
-        )
-        for row in results.rows(document)
-        for name, cells in row.variants.items()
-        if name not in (STOKER, CEILING) and row.name != "warm"
+            *(
+                cell(row.entry(name, FIRST_BATCH, threads), measure)
+                or ("" if threads else row.problems.get(name, ""))
+                for name, threads in columns
+            ),
+        ]
+        for row in rows
     ]
-    return report.markdown(("Workload", "Peer", "Variants, the best first (trials)"), lines)
+    return table(caption, ["Workload", *(title(document, *column) for column in columns)], lines)
 
 
-def notes(document: Document) -> list[str]:
+def judged(
+    document: Document, caption: str, rows: Sequence[Row], judge: Callable[[Row], verdicts.Verdict]
+) -> list[str]:
+    lines = []
+    for row in rows:
+        verdict = judge(row)
+        peer = title(document, verdict.closest.contestant, verdict.closest.threads) if verdict.closest else ""
+        lines.append((row.title, peer, times(verdict.ratio), verdict.place, verdict.target, verdict.result))
+    return table(caption, ("Workload", "Closest peer", "Stoker to it", "Place", "Target", "Result"), lines)
+
+
+def ratios(document: Document, rows: Sequence[Row]) -> list[str]:
+    lines = []
+    for row in rows:
+        rivals = [(peer, row.ratio(peer, row.headline)) for peer in row.peers]
+        for rival, ratio in [*rivals, *([(row.ceiling, row.share_of_ceiling)] if row.ceiling else [])]:
+            first = None if row.start_up else row.ratio(rival, FIRST_BATCH)
+            if either := ratio or first:
+                name = f"{title(document, rival.contestant, None)} ({rival.variant})"
+                cpu = row.ratio(rival, ALL_CPU) if rival is not row.ceiling else None
+                lines.append((row.title, name, str(either.rounds), *map(times, (ratio, first, cpu))))
+    headings = "Workload", "Against", "Rounds", "Speed", "First batch", "Samples for a CPU second"
+    return table("Every ratio, with Stoker ahead above 1", headings, lines)
+
+
+def heats(document: Document, rows: Sequence[Row]) -> list[str]:
+    lines = [
+        (row.title, title(document, peer.contestant, None), peer.variant, short(peer.heat[row.headline]))
+        for row in rows
+        for peer in row.peers
+        if peer.heat and row.peers_from == row.name
+    ]
+    return table("The heats", ("Workload", "Peer", "Variant", "Figure"), lines)
+
+
+def notes(document: Document, rows: Sequence[Row]) -> list[str]:
     contestants, setting = document["contestants"], document["setting"]
     lines = [
-        f"Medians of up to {setting['repeats']} trials of {setting['seconds']:g} s. Spread is the range of "
-        f"Stoker's over their median. A tie is within {results.TIE:.0%}, or {results.TIE_SECONDS} s.",
-        *(
-            f"{each['title']} was skipped: {each['skipped']}"
-            for each in contestants.values()
-            if "skipped" in each
-        ),
-        *(
-            f"{each['title']} does not keep the order."
-            for each in contestants.values()
-            if not each["ordered"]
-        ),
-        *(
-            f"{contestants[each['contestant']]['title']} failed on {each['workload']} ({each['variant']}): "
-            f"{each['error']}"
-            for each in document["trials"]
-            if "error" in each
-        ),
+        f"Figures are medians of rounds of {setting['seconds']:g} s. A * marks a single trial in the heat.",
+        "A ratio is the rounds' geometric mean, with its 95% interval. A tie is an interval that holds 1.",
     ]
-    if any((row.share_of_ceiling or 0) > 1 and row.limit == "loader" for row in results.rows(document)):
-        lines.append(
-            "The ceiling copies with NumPy, so compiled loops can pass it where copying is the limit."
-        )
-    if "warm" in document["workloads"]:
-        lines.append("The peers have no warm start, so that row repeats their cold one.")
+    for about in contestants.values():
+        if "skipped" in about:
+            lines.append(f"{about['title']} was skipped: {about['skipped']}")
+        if not about["ordered"]:
+            lines.append(f"{about['title']} does not keep the order.")
+    for each in document["trials"]:
+        who, where = contestants[each["contestant"]]["title"], f"on {each['workload']} ({each['variant']})"
+        if "error" in each:
+            lines.append(f"{who} failed {where}: {each['error']}")
+        elif waiting := each["values"].get(CUT_OFF):
+            seconds = short(each["values"][FIRST_BATCH])
+            lines.append(f"{who} was stopped {where} after {seconds} s. Ranks without a batch: {waiting}.")
+    for row in rows:
+        if row.peers_from != row.name:
+            lines.append(f"{row.title}: the peers have no warm start, so they show their cold one.")
+        lines += [
+            f"{row.title}: {title(document, name, None)} beat the ceiling, so the ceiling is wrong."
+            for name in row.above_ceiling()
+        ]
     if setting["quick"]:
         lines.append("This was a smoke run: its figures and results do not count.")
     lines.append(f"The run took {setting['took']} s{'' if setting['finished'] else ', and was cut off'}.")
@@ -135,12 +159,19 @@ def notes(document: Document) -> list[str]:
 
 
 def render(document: Document) -> str:
+    rows = results.rows(document)
+    steady, start_up = ([row for row in rows if row.start_up == wanted] for wanted in (False, True))
     sections = [
         report.hardware(document["setting"]),
-        grid(document, lambda row: f"{row.title}, {row.headline}", headline),
-        verdicts(document),
-        *([f"{title}:", "", *measure(document, name)] for name, title in MEASURES.items()),
-        variants(document),
-        notes(document),
+        grid(document, "After the first batch", steady),
+        apart(document, "Until all loaders have a batch, s; on processes unless marked", start_up),
+        judged(document, "Verdicts", rows, verdicts.headline),
+        apart(document, "Time to the first batch, s; on processes unless marked", steady),
+        judged(document, "Verdicts on the first batch", steady, verdicts.first_batch),
+        ratios(document, rows),
+        *(grid(document, caption, steady, measure) for measure, caption in MEASURES.items()),
+        *(apart(document, f"{MEASURES[each]}, at start-up", start_up, each) for each in (CPU, MEMORY)),
+        heats(document, rows),
+        notes(document, rows),
     ]
-    return "\n\n".join("\n".join(section) for section in sections)
+    return "\n\n".join("\n".join(section) for section in sections if section)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-from benchmarks.race import check
+from benchmarks.race import check, ranks
 from benchmarks.race.workloads import FIRST_BATCH, STALL, Workload
 from benchmarks.runner import Values
 from benchmarks.throughput import WARM_UP, rates, repeat_for
@@ -69,7 +69,14 @@ class Trainer:
 def run(
     contestant: ModuleType, variant: str, workload: Workload, seconds: float, tree: Tree
 ) -> Iterator[Values]:
-    """Gives the figures before the loader is closed, which some peers can hang in."""
+    """Gives the figures before the loader is closed, which some peers can hang in.
+
+    With no `seconds`, the trial ends with the first batch.
+    """
+    if workload.ranks:
+        with ranks.run(contestant, variant, workload) as values:
+            yield values
+        return
     if own := getattr(contestant, "trial", None):
         yield own(workload, seconds, tree)
         return
@@ -88,7 +95,8 @@ def run(
         trainer.take()
         values = {FIRST_BATCH: time.perf_counter() - started}
         trainer.use()
-        values |= train(trainer, workload, seconds) | {MEMORY: tree.megabytes()}
+        if seconds:
+            values |= train(trainer, workload, seconds) | {MEMORY: tree.megabytes()}
         check.order(trainer.firsts, workload.batch_size, ordered)
         check.contents(trainer.batch, source, workload, trainer.firsts[-1] if ordered else None)
         yield values

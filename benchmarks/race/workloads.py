@@ -1,5 +1,6 @@
-"""What the contestants race on, and what limits each workload, which fixes its target beforehand."""
+"""What the contestants race on, with what limits each workload and its target."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -10,10 +11,13 @@ import numpy as np
 
 from benchmarks import sources
 from benchmarks.race import collates
-from benchmarks.race.sources import Features, NiceJpeg, Paths, Tokens, Volumes
+from benchmarks.race.sources import CostlyPaths, Features, NiceJpeg, Tokens, Volumes
 from stoker_protocol.system import machine
 
 RATE, STALL, FIRST_BATCH = "samples/s", "stall, s", "first batch, s"
+CUT_OFF = "ranks without a batch"  # only in a trial that was stopped
+THREADS = "threads"  # the name of any variant that has no worker processes
+TIED, AHEAD, NEAR_CEILING = "tied", "ahead", "near the ceiling"
 
 
 def wait_for_gpu() -> None:
@@ -38,11 +42,23 @@ class Workload:
     batch_size: int
     collate: collates.Collate
     limit: Literal["loader", "callback", "step"]
+    target: float | str  # a lead over the best peer, or one of TIED, AHEAD and NEAR_CEILING
     headline: str = RATE
     step: Callable[[], None] | None = None  # without one, the trainer takes batches as fast as it can
     steps: int | None = None  # a fixed number from a cold start, instead of a time after a warm-up
     loaders: int | None = None  # start this many, and stop when each has given a batch
     fixed_workers: int | None = None
+    ranks: bool = False  # each loader is in a process of its own, which must not fork its workers
+    peers_from: str | None = None  # in a warm start, the cold one that the peers run instead
+
+    @property
+    def start_method(self) -> str:
+        return "spawn" if self.ranks else "fork"
+
+    @property
+    def slow(self) -> bool:
+        """Whether a trial takes many seconds, whatever its clock."""
+        return bool(self.steps or self.ranks)
 
     @property
     def workers(self) -> int:
@@ -52,6 +68,13 @@ class Workload:
     def large(self) -> bool:
         """Whether a batch is megabytes."""
         return self.name in ("ready", "jpeg", "nrrd", "training")
+
+    def shrunk(self) -> "Workload":
+        """For a smoke run."""
+        small = dataclasses.replace(self, steps=self.steps and 5, loaders=self.loaders and 2, batch_size=4)
+        if self.loaders:
+            return dataclasses.replace(small, make_source=functools.partial(CostlyPaths, 10_000, 0))
+        return small
 
     def collated(self, samples: Sequence[Any]) -> list[np.ndarray]:
         return self.collate(samples, len(samples))
@@ -76,18 +99,30 @@ class Batches:
         return self.collate(map(self.source.__getitem__, indices), self.size, self.empty)
 
 
-def _start_up(name: str, title: str) -> Workload:
-    source = functools.partial(Paths, 1_000_000)
-    return Workload(name, title, source, 64, collates.by_columns, "loader", FIRST_BATCH, None, None, 8, 2)
+def _start_up(name: str, title: str, ranks: bool = False, peers_from: str | None = None) -> Workload:
+    return Workload(
+        name,
+        title,
+        functools.partial(CostlyPaths, 1_000_000, 5 if ranks else 0),
+        64,
+        collates.by_columns,
+        "loader",
+        AHEAD,
+        FIRST_BATCH,
+        loaders=8,
+        fixed_workers=2,
+        ranks=ranks,
+        peers_from=peers_from,
+    )
 
 
 _ALL = (
-    Workload("ready", "Ready images", sources.Ready, 256, collates.by_rows, "loader"),
-    Workload("tiny", "Tiny samples", sources.Tiny, 1024, collates.by_columns, "loader"),
-    Workload("text", "Padded text", Tokens, 128, collates.padded, "loader"),
-    Workload("arrays", "200 arrays", Features, 64, collates.by_columns, "loader"),
-    Workload("jpeg", "JPEG", sources.Jpeg, 64, collates.by_rows, "callback"),
-    Workload("nrrd", "NRRD volumes", Volumes, 4, collates.by_rows, "callback"),
+    Workload("ready", "Ready images", sources.Ready, 256, collates.by_rows, "loader", 1.5),
+    Workload("tiny", "Tiny samples", sources.Tiny, 1024, collates.by_columns, "loader", 2),
+    Workload("text", "Padded text", Tokens, 128, collates.padded, "loader", 1.5),
+    Workload("arrays", "200 arrays", Features, 64, collates.by_columns, "loader", 1.5),
+    Workload("jpeg", "JPEG", sources.Jpeg, 64, collates.by_rows, "callback", TIED),
+    Workload("nrrd", "NRRD volumes", Volumes, 4, collates.by_rows, "callback", TIED),
     # 8 JPEGs a core keep the workers busy for about half of each step, on any machine.
     Workload(
         "training",
@@ -96,12 +131,25 @@ _ALL = (
         8 * machine.usable_cores(),
         collates.by_rows,
         "step",
+        TIED,
         step=python_then_gpu,
     ),
     Workload(
-        "skew", "Skew", sources.Skewed, 4, collates.by_rows, "step", STALL, wait_for_gpu, 120, fixed_workers=8
+        "skew",
+        "Skew",
+        sources.Skewed,
+        4,
+        collates.by_rows,
+        "step",
+        NEAR_CEILING,
+        STALL,
+        wait_for_gpu,
+        120,
+        fixed_workers=8,
     ),
     _start_up("cold", "Cold start"),
-    _start_up("warm", "Warm start"),
+    _start_up("warm", "Warm start", peers_from="cold"),
+    _start_up("setup", "Costly set-up, cold", ranks=True),
+    _start_up("setup-warm", "Costly set-up, warm", ranks=True, peers_from="setup"),
 )
 WORKLOADS = {workload.name: workload for workload in _ALL}

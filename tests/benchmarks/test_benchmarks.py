@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +20,7 @@ sys.path.insert(0, str(ROOT))
 from benchmarks import gpu, network, sources, throughput, trainer  # noqa: E402
 from benchmarks.pool import Pool  # noqa: E402
 from benchmarks.report import Figure, Target  # noqa: E402
-from benchmarks.rows import failure, spread, wire  # noqa: E402
+from benchmarks.rows import _delay, failure, spread, wire  # noqa: E402
 from benchmarks.runner import Runner, execute  # noqa: E402
 
 pytestmark = pytest.mark.long
@@ -50,6 +51,22 @@ def test_a_quick_run_reports_both_contestants(tmp_path):
 def test_rates_on_the_wire_count_the_samples_bytes_alone(contestant):
     values = Runner(repeats=1, quick=True).run(wire.trial, contestant, seconds=0.01)
     assert values["GB/s"] * 1e9 / values["samples/s"] == pytest.approx(3 * 224 * 224 + 8)
+
+
+@pytest.mark.timeout(300)
+def test_the_rows_on_epochs_leaves_and_latency_judge_every_figure():
+    assert " of 10 targets met" in python("-m", "benchmarks", "epochs", "leaves", "latency", "--quick").stdout
+
+
+def test_the_delaying_proxy_keeps_every_byte_and_passes_on_the_end():
+    data = os.urandom(1 << 20)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        with _delay.proxy([port], 0.01):
+            with socket.create_connection((_delay.HOST, port)) as near:
+                near.sendall(data)
+            with server.accept()[0] as far, far.makefile("rb") as received:
+                assert received.read() == data
 
 
 def test_a_trial_that_crashes_fails_the_run(tmp_path):

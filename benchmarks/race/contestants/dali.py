@@ -45,7 +45,7 @@ def opener(source: Any, workload: Workload, variant: str) -> Iterator[Any]:
             num_threads=workload.workers,
             device_id=None,
             py_num_workers=workload.workers,
-            py_start_method="fork",
+            py_start_method=workload.start_method,
         )
         with pipeline:
             leaves = fn.external_source(

@@ -60,7 +60,7 @@ def opener(source: Any, workload: Workload, variant: str) -> Iterator[Any]:
             collate_fn=unchanged,
             num_workers=workload.workers,
             prefetch_factor=PREFETCH.get(workload.name, 2),
-            multiprocessing_context="fork",
+            multiprocessing_context=workload.start_method,
         )
         yield iter(loader)
 

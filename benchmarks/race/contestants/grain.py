@@ -13,14 +13,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.race.workloads import Batches, Workload
+from benchmarks.race.workloads import THREADS, Batches, Workload
 
 TITLE, PACKAGE, IMPORTS = "Grain", "grain", ("grain",)
-PROCESSES, THREADS = "processes", "threads"
+PROCESSES = "processes"
 
 
 def variants(workload: Workload) -> list[str]:
-    return [THREADS] if workload.fixed_workers else [PROCESSES, THREADS]
+    return [THREADS] if workload.name == "skew" else [PROCESSES, THREADS]
 
 
 def dataset(source: Any, workload: Workload, variant: str) -> Any:

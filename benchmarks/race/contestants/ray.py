@@ -1,7 +1,7 @@
 """Ray Data: one long task a worker, which streams blocks of whole batches, collated in NumPy.
 
 That spares Ray a task for each block, and slicing blocks into batches, but the batches come in any order.
-Starting Ray and its worker processes is off the clock. One instance serves all the trials of a round, so its
+Starting Ray and its worker processes is off the clock. One instance serves all the trials of a run, so its
 memory includes what earlier trials touched of the object store.
 
 Ray runs only in a network namespace that has nothing but loopback.
@@ -36,7 +36,7 @@ ENVIRONMENT = {
 
 
 def variants(workload: Workload) -> list[str]:
-    return ["streaming tasks"]
+    return [] if workload.ranks else ["streaming tasks"]  # forked ranks cannot use this process's Ray
 
 
 def start() -> None:

@@ -8,16 +8,17 @@ import contextlib
 import functools
 import itertools
 import mmap
+import multiprocessing
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.race.collates import Slots
-from benchmarks.race.workloads import Batches, Workload
+from benchmarks.race.workloads import THREADS, Batches, Workload
 
 TITLE, PACKAGE, IMPORTS = "SPDL", "spdl", ("spdl.pipeline",)
-SUBPROCESSES, THREADS = "subprocesses", "threads"
+SUBPROCESSES = "subprocesses"
 
 
 def variants(workload: Workload) -> list[str]:
@@ -34,7 +35,7 @@ def opener(source: Any, workload: Workload, variant: str) -> Iterator[Any]:
         yield functools.partial(subprocesses, source, workload, segment)
 
 
-def share(source: Any, workload: Workload, worker: int, over: mmap.mmap) -> Iterator[Any]:
+def share(source: Any, workload: Workload, worker: int, over: Any) -> Iterator[Any]:
     yield "begun"
     slots = Slots(1)
     batches = Batches(source, workload, slots.empty)
@@ -49,12 +50,13 @@ def share(source: Any, workload: Workload, worker: int, over: mmap.mmap) -> Iter
 def subprocesses(source: Any, workload: Workload, segment: int) -> Iterator[Any]:
     from spdl.pipeline import SharedMemorySegmentPool, iterate_in_subprocess
 
-    depth, over = 1 if workload.name == "ready" else 3, mmap.mmap(-1, 1)
+    depth = 1 if workload.name == "ready" else 3
+    over = multiprocessing.RawArray("b", 1) if workload.ranks else mmap.mmap(-1, 1)  # spawning pickles it
     iterables = [
         iterate_in_subprocess(
             functools.partial(share, source, workload, worker, over),
             buffer_size=depth,
-            mp_context="fork",
+            mp_context=workload.start_method,
             arena=SharedMemorySegmentPool(segment, depth + 2),
         )
         for worker in range(workload.workers)
