@@ -3,7 +3,7 @@
 They never leave a machine, and both ends are of one release, so they may change freely.
 """
 
-from stoker_protocol.messages.orders import Record
+from stoker_protocol.messages.record import Record
 from stoker_protocol.messages.tasks import Broken, Done, Manifest, Notice, Ready, Task
 
 

@@ -7,13 +7,11 @@ epoch. Only the trainer knows about epochs that are cut by `steps`.
 import functools
 
 import xxhash
-from msgspec import Struct, msgpack
+from msgspec import msgpack
+
+from stoker_protocol.messages.record import Record
 
 MAX_SEGMENTS = 16
-
-
-class Record(Struct, array_like=True, tag=True, gc=False):
-    """The base of everything that is sent. Records form trees, so the cycle collector can skip them."""
 
 
 class Recipe(Record):

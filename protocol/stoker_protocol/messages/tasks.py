@@ -10,7 +10,8 @@ import xxhash
 from msgspec import Meta
 from msgspec.structs import astuple
 
-from stoker_protocol.messages.orders import Mark, Order, Recipe, Record
+from stoker_protocol.messages.orders import Mark, Order, Recipe
+from stoker_protocol.messages.record import Record
 
 # A packed value of up to this many bytes rides in its message instead of a slot.
 INLINE_BYTES = 16 << 10

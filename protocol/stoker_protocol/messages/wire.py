@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from stoker_protocol.limits import MAX_BATCH_BYTES
-from stoker_protocol.messages.orders import Record
+from stoker_protocol.messages.record import Record
 from stoker_protocol.messages.tasks import Done, Manifest, Report, Reuse, Task
 
 VERSIONS = [1]

@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from stoker_protocol.messages.orders import Keys, Mark, Order, Recipe, Record
+from stoker_protocol.messages.orders import Keys, Mark, Order, Recipe
+from stoker_protocol.messages.record import Record
 from stoker_protocol.messages.tasks import Blob, Broken, Fault, Form, Layout, Notice, Ready, Reuse, Slot
 from stoker_protocol.messages.wire import Status, Welcome
 

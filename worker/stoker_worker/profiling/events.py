@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from stoker_protocol.messages.orders import Record
+from stoker_protocol.messages.record import Record
 
 
 class Work(enum.StrEnum):
