@@ -1,6 +1,8 @@
 """The kinds of source, as users write them."""
 
 import copy
+import functools
+import importlib
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +10,11 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from stoker_protocol import arguments
 from stoker_protocol.adapting import Adapter
-from stoker_protocol.inspection.traits import is_generator_function, is_iterable, takes_whole_batches
+from stoker_protocol.files.description import Files
+from stoker_protocol.inspection.traits import is_generator_function, is_iterable, restores_state, takes_whole_batches
 from stoker_protocol.limits import MAX_STREAMS
 from stoker_protocol.messages.tasks import Kind, SourceInfo
+from stoker_protocol.steps.description import Plan, plan_of
 
 COLLATES = ("stack", "pad", "list", "concat")
 
@@ -208,6 +212,11 @@ def uncached(source: Any) -> Any:
 
 
 def check_cacheable(info: SourceInfo) -> None:
+    if info.kind is Kind.PIPELINE:
+        raise TypeError(
+            "stoker.Cached takes a pipeline only if that is an indexed source with maps. stoker.read has a "
+            "cache of its own, for files"
+        )
     if info.kind in (Kind.CALLBACK, Kind.STREAMS):
         what = "a Callback" if info.kind is Kind.CALLBACK else "a stream"
         raise TypeError(
@@ -224,12 +233,61 @@ def callback_of(source: Any) -> Any:
     return source.fn if isinstance(source, Callback | Map | Streams) else source
 
 
+def origins_of(source: Any) -> list[Any]:
+    """The indexed sources and Factories that a pipeline starts from."""
+    plan = plan_of(source)
+    return [each.origin for each in plan.sources if not isinstance(each.origin, Files)] if plan else []
+
+
+def needs_set_up(source: Any) -> bool:
+    """Whether more of the user's code than `len` must run before its kind and length are certain."""
+    return isinstance(source, Factory) or restores_state(source) or any(map(needs_set_up, origins_of(source)))
+
+
+def check_pipeline_source(source: Any) -> None:
+    if isinstance(source, Cached):
+        raise TypeError("source is a stoker.Cached, which must be outermost: put the pipeline inside it")
+    indexed = not isinstance(source, Callback | Map | Streams) and hasattr(type(source), "__len__")
+    if not indexed or describe(source, measure=False).kind is not Kind.INDEXED:
+        raise TypeError(
+            f"source must have __len__ and __getitem__, or be a Factory of such, and {arguments.show(source)} is "
+            "neither. A stream cannot be read again in parts: use stoker.read for its files, or stoker.Streams"
+        )
+
+
+def target_of(factory: Factory) -> Any:
+    if not isinstance(factory.target, str):
+        return factory.target
+    module, _, name = factory.target.partition(":")
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+
+
+def built_by(factory: Factory, target: Any) -> Any:
+    """A "module:name" may name a Factory, or a source that the import has built."""
+    named = not callable(target) and not factory.args and not factory.kwargs
+    return target if named else target(*factory.args, **factory.kwargs)
+
+
+def built_here(origin: Any) -> Any:
+    """Of a pipeline."""
+    if isinstance(origin, Factory):
+        while isinstance(origin, Factory):
+            origin = built_by(origin, target_of(origin))
+        check_pipeline_source(origin)
+    return origin
+
+
 def originals_of(thing: Any) -> list[Any]:
+    if plan_of(thing):
+        return origins_of(thing)
     return thing.originals() if isinstance(thing, Adapter) else []
 
 
 def name_of(source: Any) -> str:
     thing = callback_of(source)
+    if plan := plan_of(thing):
+        origin = plan.sources[0].origin
+        return "mix" if plan.schedule else "read" if isinstance(origin, Files) else name_of(origin)
     if isinstance(uncached(source), Factory) and isinstance(thing, str):
         return thing.partition(":")[2]
     if isinstance(thing, Adapter):
@@ -246,6 +304,8 @@ def describe(source: Any, *, measure: bool = True) -> SourceInfo:
     if isinstance(source, Cached):
         unbuilt = isinstance(source.source, Factory)
         return SourceInfo(Kind.INDEXED, name) if unbuilt else describe(source.source, measure=measure)
+    if plan := plan_of(source):
+        return _describe_pipeline(plan, name, measure)
     if isinstance(source, Callback):
         return SourceInfo(Kind.CALLBACK, name, source.length, whole=source.batch)
     if isinstance(source, Map):
@@ -270,3 +330,18 @@ def describe(source: Any, *, measure: bool = True) -> SourceInfo:
         f"source must have __len__ and __getitem__, or be iterable or a generator function, and "
         f"{arguments.show(source)} is neither. Wrap a plain function in stoker.Callback, Map or Factory"
     )
+
+
+def _describe_pipeline(plan: Plan, name: str, measure: bool) -> SourceInfo:
+    def length_of(origin: Any) -> int | None:
+        if isinstance(origin, Factory):
+            return origin.length
+        return len(origin) if measure and not isinstance(origin, Files) else None
+
+    lengths, steps = [length_of(source.origin) for source in plan.sources], plan.item_steps
+    info = SourceInfo(Kind.INDEXED, name, lengths[0])
+    if not plan.indexed:
+        info = SourceInfo(Kind.PIPELINE, name, pipeline=plan.shape(lengths))
+    info.in_flight = max([(step.concurrency or 0) * (step.batch or 1) for step in steps], default=0)
+    info.unsplit = any(step.batch for step in steps)
+    return info

@@ -7,6 +7,7 @@ from stoker_protocol.determinism.permutation import shuffled
 from stoker_protocol.determinism.seeds import derive
 from stoker_protocol.messages.orders import Keys, Order, Recipe, Span
 from stoker_protocol.messages.tasks import Kind, Part, SourceInfo, Task
+from stoker_protocol.messages.windows import Items
 from stoker_protocol.packing import unpack
 
 # How many other samples `on_error="replace"` tries.
@@ -41,6 +42,9 @@ def replacements(order: Order, recipe: Recipe, info: SourceInfo, row: int) -> It
     if isinstance(order, Span) and info.length:
         for attempt in range(REPLACEMENTS):
             yield derive("replace", recipe.seed, order.lap, order.start + row, attempt) % info.length
+        return
+    if isinstance(order, Items):  # the items that follow it in its window
+        yield from range(order.start + row + 1, order.start + row + 1 + REPLACEMENTS)
         return
     if isinstance(order, Keys):
         keys, earliest = unpack(order.packed)

@@ -19,7 +19,13 @@ def of(thing: Any) -> list[Any]:
     thing = thing.__self__ if inspect.ismethod(thing) else thing
     if callable(getattr(thing, "set_epoch", None)):
         return [thing]
+    if type(thing).__module__ == "stoker_protocol.pipeline":  # any other tells each source of its own laps
+        return of_pipeline_source(thing._plan.sources[0]) if thing._plan.indexed else []
     return [owner for inner in wrapped_by(thing) for owner in of(inner)]
+
+
+def of_pipeline_source(source: Any) -> list[Any]:
+    return among([source.origin, *(getattr(step, "fn", None) for step in source.steps)])
 
 
 def among(things: Iterable[Any]) -> list[Any]:

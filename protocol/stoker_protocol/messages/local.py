@@ -4,7 +4,8 @@ They never leave a machine, and both ends are of one release, so they may change
 """
 
 from stoker_protocol.messages.record import Record
-from stoker_protocol.messages.tasks import Broken, Done, Manifest, Notice, Ready, Task
+from stoker_protocol.messages.tasks import Broken, Done, Fault, Manifest, Notice, Ready, Task
+from stoker_protocol.messages.windows import Summary
 
 
 class Lifeline(Record):
@@ -88,6 +89,27 @@ class Detach(Record):
     feed: int
 
 
+class Kept(Record):
+    """Executor to server, with a descriptor unless it is empty: a window that it has just read or made."""
+
+    key: bytes
+    replaces: bytes  # the key of what it was made from
+    summary: Summary
+    forgiven: list[Fault]
+
+
+class Hold(Record):
+    """Server to executor, with a window that its next task needs."""
+
+    key: bytes
+
+
+class Drop(Record):
+    """Server to executor: the window has left the store."""
+
+    key: bytes
+
+
 class Grown(Record):
     """Executor to server: the memory gained since its fork."""
 
@@ -100,5 +122,5 @@ class Spent(Record):
 
 FromTemplate = Lifeline | Shipment | SettingUp | Forkable | Exited | Broken | Notice
 ToTemplate = Fork | Kill
-FromExecutor = Ready | Broken | Notice | Done | Grown | Spent
-ToExecutor = Task | Attach | Detach
+FromExecutor = Ready | Broken | Notice | Done | Kept | Grown | Spent
+ToExecutor = Task | Attach | Detach | Hold | Drop

@@ -10,6 +10,7 @@ import xxhash
 from msgspec import msgpack
 
 from stoker_protocol.messages.record import Record
+from stoker_protocol.messages.windows import Chore, Items
 
 MAX_SEGMENTS = 16
 
@@ -83,7 +84,7 @@ class Tails(Record):
     rows: int
 
 
-Order = Span | Keys | Read | Tails
+Order = Span | Keys | Read | Tails | Items | Chore
 
 
 @functools.lru_cache(64)

@@ -12,6 +12,7 @@ from msgspec.structs import astuple
 
 from stoker_protocol.messages.orders import Mark, Order, Recipe
 from stoker_protocol.messages.record import Record
+from stoker_protocol.messages.windows import Fetched, Listing, PipelineShape, Summary, Tallies
 
 # A packed value of up to this many bytes rides in its message instead of a slot.
 INLINE_BYTES = 16 << 10
@@ -70,6 +71,7 @@ class Kind(enum.StrEnum):
     CALLBACK = "callback"
     MAP = "map"
     STREAMS = "streams"
+    PIPELINE = "pipeline"  # one that goes by windows
 
 
 class SourceInfo(Record):
@@ -83,6 +85,13 @@ class SourceInfo(Record):
     exclusive: bool = False  # an iterable object, which may hold its position: one reader to an executor
     cached: bool = False
     cache_memory: int | None = None  # what the user asked for
+    pipeline: PipelineShape | None = None
+    in_flight: int = 0  # samples that an executor works on at once, under a map's `concurrency`
+    unsplit: bool = False  # a map takes lists, which must not follow how a batch is cut into tasks
+
+    @property
+    def bucketed(self) -> bool:
+        return bool(self.pipeline and self.pipeline.batches)
 
 
 class Fault(Record):
@@ -93,6 +102,7 @@ class Fault(Record):
     exception: bytes | None = None  # packed
     row: int = 0
     index: bytes | None = None  # packed; None leaves it to the trainer to look the row up
+    origin: str = ""  # in a pipeline, the record and its source, as the beginning of that sentence
 
 
 class Part(Record):
@@ -134,6 +144,8 @@ class Task(Record):
     # expected seconds of its older tasks that are still out.
     had: Annotated[float, Meta(ge=0, le=1e15)] | None = None
     ahead: Annotated[float, Meta(ge=0, le=1e15)] = 0.0
+    overlap: int = 0  # an executor works on this many such tasks at once
+    affinity: int = 0  # a job's tasks that have the same go to one executor, which keeps a file open for them
 
     def row_at(self, number: int) -> int:
         """The batch's row for a number from `first` to `stop`, such as an executor's status page has."""
@@ -187,6 +199,8 @@ class Done(Record):
     warnings: list[str] = []  # noqa: RUF012
     first_item: int = 0  # a digest, for a read of a stream that resumes by state
     chained_to: int = 0  # the fingerprint of the mark that a chained read found; 0 if it did nothing
+    finding: Summary | Listing | Fetched | None = None  # of a pipeline's task that makes no batch
+    tallies: Tallies | None = None
 
     @property
     def spent(self) -> float:

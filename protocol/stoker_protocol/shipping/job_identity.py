@@ -20,12 +20,14 @@ from typing import Any
 from stoker_protocol.adapting import Adapter
 from stoker_protocol.arrays import IMMUTABLE, is_tensor
 from stoker_protocol.determinism import object_walk
+from stoker_protocol.files.description import Files
 from stoker_protocol.inspection import origins
 from stoker_protocol.inspection.bytecode import all_names, global_names
 from stoker_protocol.shipping import shared_objects
 from stoker_protocol.shipping.job_file import digest_of
 from stoker_protocol.shipping.pickler import JobPickler
 from stoker_protocol.sources import Callback, Factory, Job, Streams, callback_of, originals_of
+from stoker_protocol.steps.description import Source, plan_of
 
 # The most objects and bytes of a value that a key leaves to count, and of a Factory without a key that is
 # worth comparing before a fork.
@@ -76,7 +78,8 @@ def vouched_for(job: Job) -> list[Any]:
     thing = callback_of(job.source)
     if isinstance(job.source, Factory):
         return [job.source]
-    own = [job.source, thing, getattr(thing, "__self__", None), *originals_of(thing)[:1]]
+    originals = originals_of(thing) if plan_of(thing) else originals_of(thing)[:1]
+    own = [job.source, thing, getattr(thing, "__self__", None), *originals]
     return [each for each in own if each is not None and not isinstance(each, (str, *_CODE))]
 
 
@@ -88,6 +91,8 @@ def counted_under_key(source: Any) -> tuple[list[Any], list[Any]]:
         settings.append({name: value for name, value in vars(source).items() if name != "fn"})
     if isinstance(source, Factory):
         settings += _arguments_of(source)
+    if plan := plan_of(thing):
+        settings += [plan.schedule, *map(_settings_of, plan.sources)]
     if isinstance(thing, Adapter):
         settings += thing.settings()
     held = object_walk.walk({"source": source, "originals": originals_of(thing)}, into_large=True)
@@ -99,9 +104,19 @@ def counted_under_key(source: Any) -> tuple[list[Any], list[Any]]:
     ]
     if isinstance(thing, functools.partial) and not isinstance(source, Factory):
         code += [thing.func, thing.args, thing.keywords]
+    if plan:  # which function each step has, and the small values that it holds
+        code += [getattr(step, "fn", None) for each in plan.sources for step in each.steps]
     if isinstance(thing, types.MethodType):
         code += [type(thing.__self__), thing.__name__]
     return settings, [type(thing), *code]
+
+
+def _settings_of(source: Source) -> list[Any]:
+    """Of a pipeline's source. Its functions count as code, and a key vouches for an indexed source."""
+    steps = [(type(step), vars(step) | {"fn": None}) for step in source.steps]
+    origin = source.origin
+    told = [origin.target, *_arguments_of(origin)] if isinstance(origin, Factory) else origin if isinstance(origin, Files) else None
+    return [source.name, source.records, source.window_bytes, source.per_round, steps, told]
 
 
 def _arguments_of(factory: Factory) -> list[Any]:

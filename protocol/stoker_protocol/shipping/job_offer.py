@@ -11,7 +11,7 @@ from stoker_protocol.messages.tasks import Broken, Fault, Manifest
 from stoker_protocol.shipping import attribute_digests, imports, job_identity, user_code
 from stoker_protocol.shipping.job_file import Pickled, digest_of
 from stoker_protocol.shipping.unpicklable import culprit
-from stoker_protocol.sources import Factory, Job, name_of
+from stoker_protocol.sources import Factory, Job, name_of, origins_of
 from stoker_protocol.system.channel import Channel
 
 
@@ -25,8 +25,9 @@ def offer(
         modules = set(ship)
         parts = job_identity.on_cluster(job, key, pickled.source_digest if pickled else None, modules)
         modules |= pickled.modules if pickled else set()
-        if isinstance(job.source, Factory) and isinstance(job.source.target, str):
-            modules.add(job.source.target.partition(":")[0])
+        for each in job.source, *origins_of(job.source):
+            if isinstance(each, Factory) and isinstance(each.target, str):
+                modules.add(each.target.partition(":")[0])
         files = user_code.files_for(modules)
         attributes = attribute_digests.of(job, keyed=key is not None)
     except Exception as error:

@@ -15,10 +15,12 @@ from msgspec import structs
 from stoker_protocol import sources
 from stoker_protocol.adapting import WithRunner
 from stoker_protocol.determinism.seeds import derive
+from stoker_protocol.files.description import Files
 from stoker_protocol.inspection import traits
 from stoker_protocol.messages.tasks import Kind, SourceInfo
 from stoker_protocol.randomness import sampling
 from stoker_protocol.sources import Cached, Callback, Factory, Job, Map, Streams
+from stoker_protocol.steps.description import plan_of
 from stoker_worker.executor.seeding import fix_globals
 from stoker_worker.executor.shared_constants import Constants
 
@@ -44,7 +46,7 @@ class Prepared:
 
 def has_set_up(source: Any) -> bool:
     """Whether `prepare` runs more of the user's code for a forked source than `len`."""
-    return isinstance(source, Factory) or traits.restores_state(sources.callback_of(source))
+    return sources.needs_set_up(source) or traits.restores_state(sources.callback_of(source))
 
 
 def prepare(job: Job, *, unpickled: bool) -> Prepared:
@@ -61,12 +63,10 @@ def _built(job: Job, unpickled: bool) -> Prepared:
     with fixed_seeds():
         if not isinstance(source, Factory):
             job = job if unpickled else _restored(job)
-            return Prepared(job, job.source, sources.describe(job.source))
+            source = _with_origins_built(job.source, restore=not unpickled)
+            return Prepared(job, source, sources.describe(source))
         while isinstance(source, Factory):
-            target = target_of(source)
-            # "module:name" may name a Factory, or a source that the import has built.
-            named = not callable(target) and not source.args and not source.kwargs
-            source = target if named else target(*source.args, **source.kwargs)
+            source = sources.built_by(source, target_of(source))
             if isinstance(source, Cached):
                 job, source = replace(job.with_source(source), source=job.source), source.source
         if isinstance(source, WithRunner):
@@ -76,6 +76,7 @@ def _built(job: Job, unpickled: bool) -> Prepared:
 
 def _of_built(job: Job, source: Any) -> Prepared:
     if not isinstance(source, Map):
+        source = _with_origins_built(source, restore=False)
         return Prepared(job, source, sources.describe(source))
     # The trainer does not have these keys, so executors look them up by position, or one iterates them.
     keys, name = source.keys, sources.name_of(source)
@@ -84,6 +85,30 @@ def _of_built(job: Job, source: Any) -> Prepared:
         return Prepared(job, Streams(stream, 1), SourceInfo(Kind.STREAMS, name, streams=1))
     listed = keys if isinstance(keys, list | tuple | range) else list(keys)
     return Prepared(job, Map(listed, source.fn), SourceInfo(Kind.INDEXED, name, len(keys)))
+
+
+def _with_origins_built(source: Any, *, restore: bool) -> Any:
+    """A pipeline with what its Factories build. Any other source is returned as it is."""
+    if (plan := plan_of(source)) is None:
+        return source
+
+    @functools.cache  # an origin that several sources have is built once
+    def built(identity: int) -> Any:
+        origin = origins[identity]
+        if isinstance(origin, Files):
+            importlib.import_module("stoker_protocol.files.blocks").preload(origin)
+        elif isinstance(origin, Factory):
+            target_of(origin)  # first, for the generators that its import brings
+            fix_globals()
+            return sources.built_here(origin)
+        elif restore and traits.restores_state(origin):
+            return _restored_copy(origin)
+        return origin
+
+    origins = {id(each.origin): each.origin for each in plan.sources}
+    source = copy.copy(source)
+    source._plan = replace(plan, sources=tuple(replace(each, origin=built(id(each.origin))) for each in plan.sources))
+    return source
 
 
 def initialise_executor(job: Job) -> None:
@@ -100,11 +125,9 @@ def fixed_seeds() -> Iterator[None]:
 
 
 def target_of(factory: Factory) -> Callable[..., Any]:
-    if not isinstance(factory.target, str):
-        return factory.target
-    module, _, name = factory.target.partition(":")
-    target: Any = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-    fix_globals()  # the import may have brought in torch
+    target = sources.target_of(factory)
+    if isinstance(factory.target, str):
+        fix_globals()  # the import may have brought in torch
     return target  # type: ignore[no-any-return]
 
 

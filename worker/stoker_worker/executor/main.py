@@ -1,16 +1,18 @@
 """An executor: takes tasks from the server, one after another, and says when it has grown."""
 
+import contextlib
 import os
+from collections import deque
 from collections.abc import Callable
 
 from stoker_protocol.determinism import object_walk
 from stoker_protocol.faults import fault_of
-from stoker_protocol.messages.local import Attach, Grown, Spent, ToExecutor
-from stoker_protocol.messages.tasks import Broken, Ready, Task
+from stoker_protocol.messages.local import Attach, Detach, Grown, Hold, Kept, Spent, ToExecutor
+from stoker_protocol.messages.tasks import Broken, Done, Ready, Task
 from stoker_protocol.ring.memfd import RingView
 from stoker_protocol.shipping import imports
 from stoker_protocol.system import malloc
-from stoker_protocol.system.channel import Channel
+from stoker_protocol.system.channel import Channel, Hangup
 from stoker_worker.executor import job_setup, set_epoch
 from stoker_worker.executor.open_streams import UsedUp
 from stoker_worker.executor.runner import Runner
@@ -45,31 +47,70 @@ def run(channel_fd: int, status_fd: int, cache_fd: int, prepare: Callable[[], jo
             server.send(fork_hazards.warning_of(broken))
     runner: Runner = prepared.make_runner(words) if prepared.make_runner else Runner(prepared, words)
     runner.use_cache(cache_fd)
-    rings: dict[int, RingView] = {}
     if prepared.unpickled:
         server.send(Ready(prepared.info, imports.libraries(), variables, imports.stamps(), live))
     else:  # a fork has the trainer's own modules, and looking at them would copy their pages
         server.send(Ready(prepared.info, live=live))
-    scale = memory_use.Scale()
+    scale, inbox = memory_use.Scale(), _Inbox(server, runner)
     while True:
-        messages, fds = server.receive()
+        message = inbox.next()
+        if isinstance(message, Task):
+            stopping.check()
+            try:
+                done, spilled = runner.run(message, inbox.rings[message.feed])
+            except UsedUp:
+                server.send(Spent())
+                return
+            stopping.check()
+            for kept, fd in runner.pipeline.windows.take_made() if runner.pipeline else ():
+                _send(server, kept, [] if fd is None else [fd])
+            _send(server, done, spilled)
+        else:
+            runner.forget(message.feed)
+            inbox.rings.pop(message.feed).close()
+        if not inbox.waiting:
+            niceness_due = priority.lower_session(niceness_due)
+            if (growth := scale.growth_if_due()) is not None:
+                server.send(Grown(growth))
+
+
+def _send(server: Channel[ToExecutor], message: Done | Kept, fds: list[int]) -> None:
+    server.send(message, fds=fds)
+    for fd in fds:
+        os.close(fd)
+
+
+class _Inbox:
+    """The server's messages. What a task needs comes ahead of it, and is taken in at once."""
+
+    def __init__(self, server: Channel[ToExecutor], runner: Runner) -> None:
+        self.waiting: deque[Task | Detach] = deque()
+        self.rings: dict[int, RingView] = {}
+        self._server = server
+        self._pipeline = runner.pipeline
+        if self._pipeline:
+            self._pipeline.upcoming = self._upcoming
+
+    def next(self) -> Task | Detach:
+        while not self.waiting:
+            self._receive(wait=True)
+        return self.waiting.popleft()
+
+    def _upcoming(self) -> list[Task]:
+        with contextlib.suppress(Hangup):  # which comes again, between tasks
+            while self._receive(wait=False):
+                pass
+        return [each for each in self.waiting if isinstance(each, Task)]
+
+    def _receive(self, *, wait: bool) -> bool:
+        messages, fds = self._server.receive(wait=wait)
         for message in messages:
-            if isinstance(message, Task):
-                stopping.check()
-                try:
-                    done, spilled = runner.run(message, rings[message.feed])
-                except UsedUp:
-                    server.send(Spent())
-                    return
-                stopping.check()
-                server.send(done, fds=spilled)
-                for fd in spilled:
-                    os.close(fd)
+            if isinstance(message, Task | Detach):
+                self.waiting.append(message)
             elif isinstance(message, Attach):
-                rings[message.feed] = RingView(fds[0])
-            else:
-                runner.forget(message.feed)
-                rings.pop(message.feed).close()
-        niceness_due = priority.lower_session(niceness_due)
-        if (growth := scale.growth_if_due()) is not None:
-            server.send(Grown(growth))
+                self.rings[message.feed] = RingView(fds[0])
+            elif isinstance(message, Hold) and self._pipeline:
+                self._pipeline.windows.hold(message.key, fds[0])
+            elif self._pipeline:
+                self._pipeline.windows.drop(message.key)
+        return bool(messages)

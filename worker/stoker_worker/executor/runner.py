@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ from stoker_protocol.randomness import sampling
 from stoker_protocol.ring import memfd
 from stoker_protocol.ring.memfd import RingView
 from stoker_protocol.sources import BatchInfo
+from stoker_protocol.steps.description import plan_of
 from stoker_protocol.system import compiled_loops
 from stoker_worker.executor import collating
 from stoker_worker.executor.cache import Cache
@@ -41,15 +43,17 @@ from stoker_worker.executor.cached_samples import CachedSamples
 from stoker_worker.executor.copying import Copier, Unfit, check_batch_size
 from stoker_worker.executor.job_setup import Prepared
 from stoker_worker.executor.open_streams import OpenStreams, Stream, UsedUp, replay_differs
+from stoker_worker.executor.pipeline_tasks import PipelineTasks
 from stoker_worker.executor.rows import RowWriter
 from stoker_worker.executor.sampling import Failure, Sampling, failure, opening_seed, seeds_of
 from stoker_worker.executor.seeding import Seeder
-from stoker_worker.executor.set_epoch import Epochs
+from stoker_worker.executor.set_epoch import Epochs, told
 from stoker_worker.executor.shared_constants import Unsplittable
 from stoker_worker.process import stopping, task_warnings
 from stoker_worker.process.status_page import ROW, TASK, TICK
 
 _PYTHON_LOOPS = compiled_loops.why_missing() is not None
+_NOTHING = contextlib.nullcontext()
 
 
 class Runner:
@@ -59,7 +63,7 @@ class Runner:
         self._prepared = prepared
         self._status = status
         self._lap: tuple[int, int] | None = None  # with the seed: loaders that share a job differ in both
-        self._epochs = Epochs(prepared)
+        self._epochs = Epochs(told(prepared), prepared.source, prepared.info.length)
         self._streams = OpenStreams(prepared.source, prepared.info.exclusive, self._before_replayed_item)
         self._reopening_seed = 0  # for stoker.rng() in set_epoch, and while a stream is opened or replayed
         self.seeder = Seeder(prepared.roots())
@@ -68,6 +72,9 @@ class Runner:
         self._collate_name = collations.name_of(prepared.job.collate)  # None for a function
         self._makes_plain = False  # samples have had types that only a Stack or a Pad takes
         self._feeds: set[int] = set()
+        plan = None if prepared.job.caching else plan_of(prepared.source)
+        this = weakref.proxy(self)
+        self.pipeline = plan and PipelineTasks(prepared, plan, status, lambda: this.seeder)
         # Of the running task:
         self._task: Task
         self._ring: RingView
@@ -94,7 +101,7 @@ class Runner:
             collating.advise_again()
         self._prepared.constants.begin_task(whole=task.stop - task.first == task.order.rows)
         try:
-            with sampling(self._sample_seed):
+            with sampling(self._sample_seed), self.pipeline.running(task, self._done) if self.pipeline else _NOTHING:
                 self._run()
         except (UsedUp, stopping.Stopped):
             raise
@@ -134,6 +141,8 @@ class Runner:
         task, info = self._task, self._prepared.info
         if (task.order.lap, task.recipe.seed) != self._lap:
             self._enter_lap(task.order.lap)
+        if self.pipeline and self.pipeline.run_if_no_batch(task, self._done):
+            return
         if task.parts is not None:
             self._collate(*self._gather(task.parts))
         elif info.kind is Kind.CALLBACK and info.whole:
@@ -155,7 +164,7 @@ class Runner:
         self._lap = lap, self._task.recipe.seed
 
     def _sampling(self, writer: RowWriter | None = None, cached: CachedSamples | None = None) -> Sampling:
-        return Sampling(self._prepared, self.seeder, self._status, self._task, self._done, writer, cached)
+        return Sampling(self._prepared, self.seeder, self._status, self._task, self._done, writer, cached, self.pipeline)
 
     def _sampled(self, get: Any = None) -> Sampling:
         task, writer, cached = self._task, None, None
@@ -309,13 +318,24 @@ class Runner:
         how = self._prepared.job.collate
         if not keys:
             return
-        if self._task.recipe.batch_size is None:
+        if self._prepared.info.bucketed:
+            self._collate_bucket(keys[0], samples[0])
+        elif self._task.recipe.batch_size is None:
             self._finish(samples[0], 1, even_if_none=True)
         elif not self._collate_name:
             self._finish(self._call_collate(how, keys, samples), len(keys), even_if_none=True)
         else:
             batch = collating.built_in(how, keys, samples)
             self._finish(batch, sum(map(len, samples)) if how == "concat" else len(samples))
+
+    def _collate_bucket(self, key: Any, samples: Any) -> None:
+        how = self._prepared.job.collate
+        if type(samples) is not list:  # a map has made the batch
+            self._finish(samples, _length(samples), even_if_none=True)
+        elif self._collate_name:
+            self._finish(collating.of_items(how, [key] * len(samples), samples), len(samples))
+        else:
+            self._finish(self._call_collate(how, [key], samples), len(samples), even_if_none=True)
 
     def _call_collate(self, function: Any, keys: Sequence[Any], samples: Any) -> Any:
         self._status[ROW] = COLLATING

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from stoker_protocol import collations
 from stoker_protocol.determinism.sample_keys import keys_for, replacements
@@ -19,6 +19,7 @@ from stoker_worker.executor.copying import Copier, Unfit
 from stoker_worker.executor.job_setup import Prepared
 from stoker_worker.executor.rows import RowWriter
 from stoker_worker.executor.seeding import Seeder, SeedingFailed
+from stoker_worker.pipelines.windows import WindowFailed
 from stoker_worker.process import stopping
 from stoker_worker.process.status_page import ROW, TICK
 
@@ -52,7 +53,7 @@ def seeds_of(task: Task, kind: Kind) -> Seeds:
     if isinstance(order, Read):
         scope = order.stream
     else:
-        scope = 0 if recipe.sharded and kind in (Kind.INDEXED, Kind.MAP) else recipe.rank
+        scope = 0 if recipe.sharded and kind in (Kind.INDEXED, Kind.MAP, Kind.PIPELINE) else recipe.rank
     return deriver(recipe.seed, order.lap, scope)
 
 
@@ -60,6 +61,13 @@ def opening_seed(task: Task) -> int:
     """For the generators that a source holds, in a stream's first read. It is the same for all streams, since
     each may shuffle the same files and take its share."""
     return derive("opening", task.recipe.seed, task.order.lap)
+
+
+class RowMaker(Protocol):
+    """Makes a task's samples in place of the source, and seeds for them."""
+
+    def getter(self) -> Callable[[Any], Any]: ...
+    def segments(self, keys: Any) -> Iterator[Iterator[Any]]: ...
 
 
 class Sampling:
@@ -74,6 +82,7 @@ class Sampling:
         done: Done,
         writer: RowWriter | None,
         cached: CachedSamples | None,
+        maker: RowMaker | None = None,
     ) -> None:
         self._prepared = prepared
         self._seeder = seeder
@@ -83,11 +92,14 @@ class Sampling:
         self._seeds = seeds_of(task, prepared.info.kind)
         self._keys = keys_for(task, prepared.info, task)
         collate = None if task.recipe.batch_size is None else prepared.job.collate
+        if prepared.info.bucketed and not collations.name_of(prepared.job.collate):
+            collate = prepared.job.collate
         if prepared.info.whole and prepared.info.kind is Kind.CALLBACK and collations.name_of(collate):
             collate = None  # its "sample" is a whole batch
         self.copier = Copier(collate, task.order.rows, prepared.constants)
         self.writer = writer
         self._cached = cached  # for a Cached, which seeds each sample by itself
+        self._maker = maker
         self.keys: list[Any] = []
         self.samples: list[Any] = []
 
@@ -134,6 +146,8 @@ class Sampling:
             self.writer = None
 
     def _getter(self) -> Callable[[Any], Any]:
+        if self._maker:
+            return self._maker.getter()
         return functools.partial(self._cached.sample, self._callback()) if self._cached else self._callback()
 
     def _callback(self) -> Callable[[Any], Any]:
@@ -155,6 +169,8 @@ class Sampling:
         try:
             if self._cached:
                 yield stopping.interruptible(keys)
+            elif self._maker:
+                yield from map(stopping.interruptible, self._maker.segments(keys))
             elif isinstance(task.order, Read):  # a stream is seeded once a read, which its replay repeats
                 seed(seeds("segment", start), None if start else opening_seed(task))
                 yield stopping.interruptible(keys)
@@ -217,7 +233,7 @@ class Sampling:
 
     def _raised(self, error: BaseException, row: int, get: Callable[[Any], Any]) -> None:
         task, info = self._task, self._prepared.info
-        if isinstance(error, Failure | stopping.Stopped):
+        if isinstance(error, Failure | stopping.Stopped | WindowFailed):
             raise error
         if isinstance(error, SeedingFailed):
             raise self._unseeded(error)

@@ -19,9 +19,8 @@ class Epochs:
     The usual one that does not shuffles a list or an array in place. Those are put back before each call.
     """
 
-    def __init__(self, prepared: Prepared) -> None:
-        self._prepared = prepared
-        self._owners = _told(prepared)
+    def __init__(self, owners: list[Any], source: Any, length: int | None) -> None:
+        self._owners, self._source, self._length = owners, source, length
         self._orders = [(owner, name, held.copy()) for owner in self._owners for name, held in _orders(owner)]
         self._told = False
 
@@ -34,7 +33,7 @@ class Epochs:
         self._told = True
         for owner in self._owners:
             owner.set_epoch(lap)
-        source, length = self._prepared.source, self._prepared.info.length
+        source, length = self._source, self._length
         if self._owners and length is not None and hasattr(source, "__len__") and len(source) != length:
             raise Unfit(
                 f"cannot be made: set_epoch({lap}) changed the length from {length} to {len(source)}. "
@@ -74,7 +73,7 @@ def _untold(prepared: Prepared) -> list[Any]:
     return epoch_owners.of(prepared.roots()["source"]) if prepared.job.caching else []
 
 
-def _told(prepared: Prepared) -> list[Any]:
+def told(prepared: Prepared) -> list[Any]:
     untold = set(map(id, _untold(prepared)))
     return [owner for owner in epoch_owners.among(prepared.roots().values()) if id(owner) not in untold]
 
@@ -82,7 +81,7 @@ def _told(prepared: Prepared) -> list[Any]:
 def _shared_holders(prepared: Prepared) -> list[Any]:
     return [
         holder
-        for owner in _told(prepared)
+        for owner in told(prepared)
         for holder in epoch_owners.holders_in(owner)
         if traits.is_synchronized(holder) or shared_objects.is_shared_tensor(holder)
     ]

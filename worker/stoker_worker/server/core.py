@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from stoker_protocol.messages.local import Attach, Detach
-from stoker_protocol.messages.tasks import Broken, Done, Lost, Notice, Ready, Report, Returned, Task
+from stoker_protocol.messages.local import Attach, Detach, Drop, Hold, Kept
+from stoker_protocol.messages.tasks import Broken, Done, Lost, Notice, Ready, Report, Result, Returned, Task
+from stoker_protocol.messages.windows import Chore, Items
 from stoker_protocol.system import machine
 from stoker_protocol.system.loop import Loop
 from stoker_worker.process.status_page import ROW, TASK
@@ -17,6 +18,7 @@ from stoker_worker.server.fair_queue import FairQueue
 from stoker_worker.server.job_processes import Executor, JobProcesses
 from stoker_worker.server.shared_tasks import SharedTasks, Sharer
 from stoker_worker.server.timeouts import SampleTimer
+from stoker_worker.server.window_store import WindowStore
 
 # How long the task of a closed feed may go on, on an executor that other feeds need.
 _ORPHAN_SECONDS = 1.0
@@ -33,6 +35,7 @@ class _Feed:
     report: Callable[[Report, list[int]], None]
     owner: Hashable
     shared: SharedTasks | None = None  # once it has shared a task
+    store: WindowStore | None = None  # once it has asked for a window
 
 
 class Server:
@@ -53,6 +56,7 @@ class Server:
         self._feeds: dict[int, _Feed] = {}
         self._executors: dict[int, tuple[JobProcesses, Executor]] = {}
         self._shared: dict[JobProcesses, SharedTasks] = {}
+        self._stores: dict[JobProcesses, WindowStore] = {}
         self._ticking = False
 
     @property
@@ -104,6 +108,9 @@ class Server:
             entry.shared.leave(feed)
             self._shared = {processes: shared for processes, shared in self._shared.items() if shared.members}
         self._queue.remove_feed(feed)
+        if entry.store:
+            entry.store.leave(feed)
+            self._stores = {processes: store for processes, store in self._stores.items() if store.leases}
         for _, executor in self._executors.values():
             if feed in executor.feeds:
                 executor.feeds.remove(feed)
@@ -113,16 +120,19 @@ class Server:
     def submit(self, task: Task) -> None:
         if task.share and task.feed in self._feeds:
             self._shared_of(task.feed).submit(task)
+        elif isinstance(task.order, Chore | Items) and task.feed in self._feeds:
+            self._store_of(task.feed).submit(task)
         elif task.feed in self._feeds:
-            self._queue.submit(task)
-            self._loop.soon(self._dispatch)
+            self._enqueue(task)
 
     def cancel(self, feed: int) -> None:
         if feed in self._feeds:
             if shared := self._feeds[feed].shared:
                 shared.cancel(feed)
+            if store := self._feeds[feed].store:
+                store.cancel(feed)
             for task in self._queue.cancel(feed):
-                self._feeds[feed].report(Returned(task.id), [])
+                self._ended(task, Returned(task.id), [])
 
     def running(self) -> list[Task]:
         return [task for executor in self._executors if (task := self._queue.running(executor))]
@@ -181,7 +191,7 @@ class Server:
             if entry is None or isinstance(processes.verdict, Broken):
                 continue
             if number == 0 and not executor.retiring and (words[TASK] == task.id or executor.killed_for):
-                entry.report(Lost(task.id, words[ROW], how, executor.status.stack()), [])
+                self._ended(task, Lost(task.id, words[ROW], how, executor.status.stack()), [])
             else:
                 self._queue.submit(task)
         self._loop.soon(self._dispatch)
@@ -204,8 +214,8 @@ class Server:
 
     def task_done(self, processes: JobProcesses, executor: Executor, done: Done, fds: list[int]) -> None:
         task = self._queue.finish(executor.id, done.seconds) if executor.id in self._executors else None
-        if task and (entry := self._feeds.get(task.feed)):
-            entry.report(done, fds)
+        if task and task.feed in self._feeds:
+            self._ended(task, done, fds)
         else:
             for fd in fds:
                 os.close(fd)
@@ -214,7 +224,44 @@ class Server:
         self._loop.soon(self._dispatch)
 
     def shared_bytes(self, processes: JobProcesses) -> int:
-        return self._shared[processes].size if processes in self._shared else 0
+        return sum(kept[processes].size for kept in (self._shared, self._stores) if processes in kept)
+
+    def window_kept(self, executor: Executor, kept: Kept, fds: list[int]) -> None:
+        task = self._queue.running(executor.id)
+        executor.windows.discard(kept.key)
+        if task and (entry := self._feeds.get(task.feed)) and entry.store:
+            entry.store.keep(task, kept, fds[0] if fds else None)
+        elif fds:
+            os.close(fds[0])
+
+    def _enqueue(self, task: Task) -> None:
+        self._queue.submit(task)
+        self._loop.soon(self._dispatch)
+
+    def _ended(self, task: Task, result: Result, fds: list[int]) -> None:
+        entry = self._feeds[task.feed]
+        if entry.store:
+            entry.store.ended(task.feed, task.id)
+        entry.report(result, fds)
+
+    def _store_of(self, feed: int) -> WindowStore:
+        entry = self._feeds[feed]
+        processes = self._jobs[entry.job]
+
+        def tell(feed: int, report: Report) -> None:
+            """Later, since the feed may be submitting."""
+            self._loop.soon(lambda: self._feeds[feed].report(report, []) if feed in self._feeds else None)
+
+        def dropped(key: bytes) -> None:
+            for executor in processes.executors.values():
+                if key in executor.windows:
+                    executor.windows.remove(key)
+                    executor.link.send(Drop(key))
+
+        if processes not in self._stores:
+            self._stores[processes] = WindowStore(self._memory // 2, self._enqueue, tell, dropped)
+        entry.store = self._stores[processes]
+        return entry.store
 
     def _shared_of(self, feed: int) -> SharedTasks:
         entry = self._feeds[feed]
@@ -251,6 +298,11 @@ class Server:
             if task.feed not in executor.feeds:
                 executor.feeds.add(task.feed)
                 executor.link.send(Attach(task.feed), [os.dup(self._feeds[task.feed].ring)])
+            store = self._feeds[task.feed].store
+            for key, fd in store.descriptors(task) if store else ():
+                if key not in executor.windows:
+                    executor.windows.add(key)
+                    executor.link.send(Hold(key), [os.dup(fd)])
             executor.link.send(task)
             if not self._ticking:
                 self._tick_later()

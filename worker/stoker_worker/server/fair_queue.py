@@ -10,6 +10,7 @@ queue served.
 """
 
 import heapq
+from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -32,6 +33,7 @@ _MOST_CREDIT = 3
 _MOST_LEAD = 2
 # No lead elsewhere keeps a queue waiting for longer than all queues take for this many tasks each.
 MOST_ROUNDS = 16
+_MOST_AFFINITIES = 4096
 
 
 @dataclass(eq=False, slots=True)
@@ -83,6 +85,7 @@ class FairQueue:
         self._queues: dict[int, _FeedQueue] = {}
         self._executors: dict[int, _Executor] = {}
         self._by_job: dict[Hashable, list[_Executor]] = {}
+        self._affinities: OrderedDict[tuple[Hashable, int], _Executor] = OrderedDict()
         self._budget = 0
         self._clock = 0.0
         self._served = 0.0  # executors' seconds, in all
@@ -113,6 +116,7 @@ class FairQueue:
         if executor is None:
             return []
         self._by_job[job].remove(executor)
+        self._affinities = OrderedDict(each for each in self._affinities.items() if each[1] is not executor)
         if not self._by_job[job]:
             del self._by_job[job]
         for queue in self._queues.values():
@@ -268,6 +272,9 @@ class FairQueue:
             stream = task.order.stream if isinstance(task.order, Read) else None
             executors = candidates if stream is None else _executors_for_stream(queue, candidates, stream)
             executors = [] if stream in held_back else executors
+            bound = self._affinities.get((queue.job, task.affinity)) if task.affinity else None
+            if bound and bound.open:
+                executors = [bound]
             executor = next((s for s in executors if s.open and not s.tasks), None) if room > 0 else None
             if executor:
                 room -= 1
@@ -281,6 +288,11 @@ class FairQueue:
                 if stream is not None and stream not in queue.streams:
                     queue.streams[stream] = executor
                     executor.streams += 1
+                if task.affinity:
+                    self._bind(queue.job, task.affinity, executor)
+            elif bound and bound.open:  # which gets nothing more until it has run dry
+                candidates = [each for each in candidates if each is not bound]
+                passed_over.append(heapq.heappop(queue.waiting))
             elif stream is None:
                 break
             else:
@@ -288,6 +300,12 @@ class FairQueue:
                 passed_over.append(heapq.heappop(queue.waiting))
         for entry in passed_over:
             heapq.heappush(queue.waiting, entry)
+
+    def _bind(self, job: Hashable, affinity: int, executor: _Executor) -> None:
+        self._affinities[job, affinity] = executor
+        self._affinities.move_to_end((job, affinity))
+        if len(self._affinities) > _MOST_AFFINITIES:
+            self._affinities.popitem(last=False)
 
 
 def _executors_for_stream(queue: _FeedQueue, candidates: list[_Executor], stream: int) -> list[_Executor]:
@@ -305,7 +323,7 @@ def _executors_for_stream(queue: _FeedQueue, candidates: list[_Executor], stream
 def _with_room_behind(executors: list[_Executor], task: Task) -> _Executor | None:
     if task.seconds is None:
         return None
-    best, fewest = None, PIPELINE_TASKS
+    best, fewest = None, max(PIPELINE_TASKS, task.overlap)
     for executor in executors:
         count = len(executor.tasks)
         if executor.open and 0 < count < fewest:
@@ -313,5 +331,5 @@ def _with_room_behind(executors: list[_Executor], task: Task) -> _Executor | Non
             # Never behind a younger batch: if that one hangs, the older must still arrive.
             if last.feed == task.feed and last.number <= task.number and last.seconds is not None:
                 expected = max(last.seconds, task.seconds) * (count + 1)
-                best, fewest = (executor, count) if expected <= PIPELINE_SECONDS else (best, fewest)
+                best, fewest = (executor, count) if expected <= PIPELINE_SECONDS or count < task.overlap else (best, fewest)
     return best

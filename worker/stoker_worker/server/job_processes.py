@@ -21,6 +21,7 @@ from stoker_protocol.messages.local import (
     FromExecutor,
     FromTemplate,
     Grown,
+    Kept,
     Kill,
     Launch,
     Lifeline,
@@ -51,6 +52,7 @@ class Executor:
     status: status_page.StatusPage
     up: bool = False
     feeds: set[int] = field(default_factory=set)  # whose rings it has
+    windows: set[bytes] = field(default_factory=set)  # the keys of those that it has
     growth: int = 0
     memory: Watched = field(default_factory=Watched)
     retiring: bool = False  # to be replaced, through no fault of a sample
@@ -72,6 +74,7 @@ class Listener(Protocol):
     def task_done(
         self, processes: "JobProcesses", executor: Executor, done: Done, fds: list[int]
     ) -> None: ...
+    def window_kept(self, executor: Executor, kept: Kept, fds: list[int]) -> None: ...
     def shared_bytes(self, processes: "JobProcesses") -> int: ...
 
 
@@ -207,6 +210,8 @@ class JobProcesses:
         match message:
             case Done():
                 self._listener.task_done(self, executor, message, fds)
+            case Kept():
+                self._listener.window_kept(executor, message, fds)
             case Ready():
                 self._up(executor, message)
             case Grown():

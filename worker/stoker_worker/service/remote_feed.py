@@ -10,6 +10,7 @@ from stoker_protocol.limits import MAX_BATCH_BYTES, MAX_BATCH_SIZE
 from stoker_protocol.messages import wire
 from stoker_protocol.messages.orders import Read
 from stoker_protocol.messages.tasks import Done, Lost, Notice, Ready, Report, Returned, Task
+from stoker_protocol.messages.windows import Chore, Items
 from stoker_protocol.shipping.differences import drift
 from stoker_worker.server.core import Server
 from stoker_worker.service.data_sender import DataSender
@@ -158,7 +159,7 @@ def _check(task: Task) -> None:
         and all(low < high for low, high in itertools.pairwise((-1, *task.rows, task.order.rows)))
     ):
         raise ValueError("a task with impossible rows")
-    if task.share and (task.parts is not None or isinstance(task.order, Read)):
+    if task.share and (task.parts is not None or isinstance(task.order, Read | Chore | Items)):
         raise ValueError("a task that cannot be shared")
     if sizes[0] > 2 * MAX_BATCH_BYTES or not 0 <= (task.seconds or 0) < 1e9:
         raise ValueError("a task of an impossible size")

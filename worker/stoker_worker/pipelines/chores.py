@@ -1,0 +1,63 @@
+"""Runs the tasks of a pipeline that make no batch: listing, counting, reading, making and fetching."""
+
+from collections.abc import Iterator
+
+from stoker_protocol.arguments import show
+from stoker_protocol.files.description import BadFile, Files
+from stoker_protocol.messages.tasks import Done, Fault
+from stoker_protocol.messages.windows import Chore, Fetched, File, Items, Listing, Summary, Verb
+from stoker_protocol.packing import Packed
+from stoker_protocol.steps.description import Plan, Source
+from stoker_worker.pipelines.windows import WindowFailed, Windows, fault_at
+
+_LISTING_THREADS = 16
+
+
+def run(chore: Chore, plan: Plan, windows: Windows, done: Done) -> None:
+    window = chore.window
+    if window is None:
+        done.finding = Listing(list(_listed(plan)))
+    elif chore.crash:
+        raise WindowFailed(Fault(chore.crash.summary, chore.crash.traceback, origin=windows.origin(window, chore.crash.row)))
+    elif chore.verb is Verb.COUNT:
+        from stoker_protocol.files.blocks import count
+
+        try:
+            records = count(plan.sources[window.source].origin, window.block)
+        except Exception as error:
+            raise WindowFailed(fault_at(windows.origin(window), error), error.__cause__) from None
+        done.finding = Summary(records, None, 0, records, 0)
+    else:
+        kept = windows.read(window) if chore.verb is Verb.READ else windows.make(window, chore.read)
+        done.finding, done.forgiven = kept.summary, kept.forgiven
+
+
+def fetch(order: Items, windows: Windows, done: Done) -> None:
+    """An item that cannot be had is left out. The task that wants it tries again, and says why."""
+    fetched = {}
+    for row, (window, item) in order.picks.items():
+        items = windows.items(order.windows[window])
+        try:
+            fetched[row] = bytes(Packed(items[item], lazy=True).to_bytes())
+        except Exception:
+            continue
+    done.finding = Fetched(fetched)
+
+
+def _listed(plan: Plan) -> Iterator[list[File]]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from stoker_protocol.files.listing import list_files
+
+    def files_of(source: Source) -> list[File]:
+        try:
+            return list_files(source.origin) if isinstance(source.origin, Files) else []
+        except BadFile as error:
+            name = f", in {show(source.name)}" if plan.schedule else ""
+            raise WindowFailed(Fault(f"cannot be listed{name}: {error}"), error.__cause__) from None
+
+    if len(plan.sources) == 1:
+        yield files_of(plan.sources[0])
+        return
+    with ThreadPoolExecutor(_LISTING_THREADS) as threads:
+        yield from threads.map(files_of, plan.sources)
