@@ -1,0 +1,2 @@
+def look_up(files, urls):
+    return []
