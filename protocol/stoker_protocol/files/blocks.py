@@ -9,7 +9,8 @@ import errno
 from collections.abc import Iterator
 from typing import BinaryIO, Self
 
-from stoker_protocol.files import stores, window_form
+from stoker_protocol.files import window_form
+from stoker_protocol.files.connections import driver_of
 from stoker_protocol.files.description import BadFile, Files, quoted, scheme_of
 from stoker_protocol.files.extensions import compression_of, format_of
 from stoker_protocol.files.formats import format_named
@@ -32,7 +33,7 @@ def preload(files: Files) -> None:
     for (scheme, format, compression), path in kinds.items():
         with contextlib.suppress(BadFile):
             if scheme:
-                stores.driver_of(path)
+                driver_of(path)
             format_named(format or "parquet", path)
             if compression == "zstd":
                 imported(ZSTD, path)
