@@ -49,7 +49,9 @@ class Pipeline(Planned):
             sources.check_pipeline_source(source)
         self._plan = Plan((Source(LONE, source),))
 
-    def map(self, fn: Callable[[Any], Any], *, batch: int | None = None, concurrency: int | None = None) -> "Pipeline":
+    def map(
+        self, fn: Callable[[Any], Any], *, batch: int | None = None, concurrency: int | None = None
+    ) -> "Pipeline":
         """One sample to one.
 
         Args:
@@ -89,12 +91,16 @@ class Pipeline(Planned):
             overlong: What to do with a sample that is longer than a row. "best_fit" raises by default.
             pad: What fills the rest of a row: a number, or one for each field.
         """
-        if not all(isinstance(each, numbers.Real) for each in (pad.values() if isinstance(pad, Mapping) else [pad])):
+        if not all(
+            isinstance(each, numbers.Real) for each in (pad.values() if isinstance(pad, Mapping) else [pad])
+        ):
             raise TypeError(f"pad must be a number, or map fields to numbers, not {show(pad)}")
         step = PackStep(
             arguments.integer("length", length, 1, 2**31 - 1),
             arguments.choice("method", method, ("concat", "best_fit")),
-            None if overlong is None else arguments.choice("overlong", overlong, ("split", "truncate", "drop")),
+            None
+            if overlong is None
+            else arguments.choice("overlong", overlong, ("split", "truncate", "drop")),
             dict(pad) if isinstance(pad, Mapping) else pad,
         )
         return self._then(step)
@@ -108,9 +114,13 @@ class Pipeline(Planned):
             raise TypeError(f"budget must be a number, not {show(budget)}")
         if not 0 < budget < math.inf:
             raise ValueError(f"budget must be above 0, not {budget}")
-        return self._then(BucketStep(int(budget) if budget == int(budget) else float(budget), _plain_function("size", size)))
+        return self._then(
+            BucketStep(int(budget) if budget == int(budget) else float(budget), _plain_function("size", size))
+        )
 
-    def windows(self, *, records: int | None = None, bytes: int | None = None, per_round: int | None = None) -> "Pipeline":
+    def windows(
+        self, *, records: int | None = None, bytes: int | None = None, per_round: int | None = None
+    ) -> "Pipeline":
         """Sets the sizes by which its sources are cut and shuffled, wherever it stands. A state records them.
 
         Args:
@@ -186,7 +196,8 @@ def read(
 
 
 def mix(sources: Mapping[str, Any], weights: Weights | Sequence[tuple[int, Weights]]) -> Pipeline:
-    """Draws from several sources for ever. Later steps run on each by itself, so weights count delivered items.
+    """Draws from several sources for ever. Later steps run on each by itself, so weights count delivered
+    items.
 
     Args:
         sources: Pipelines or indexed sources, by name.
@@ -202,7 +213,9 @@ def mix(sources: Mapping[str, Any], weights: Weights | Sequence[tuple[int, Weigh
         except TypeError as error:
             raise TypeError(f"sources[{show(name)}] cannot be mixed: {error}") from None
         if len(plan.schedule) > 1:
-            raise ValueError(f"sources[{show(name)}] is a mix with a schedule, which only the outermost can have")
+            raise ValueError(
+                f"sources[{show(name)}] is a mix with a schedule, which only the outermost can have"
+            )
         inner = plan.schedule[0][1] if plan.schedule else (1,)
         for source, weight in zip(plan.sources, inner, strict=True):
             full = f"{name}/{source.name}" if plan.schedule else name
@@ -222,8 +235,14 @@ def mix(sources: Mapping[str, Any], weights: Weights | Sequence[tuple[int, Weigh
 
 def _stages(weights: Any, names: set[str]) -> Iterator[tuple[int, dict[str, Fraction]]]:
     stages = [(0, weights)] if isinstance(weights, Mapping) else weights
-    if not isinstance(stages, list | tuple) or not stages or not all(isinstance(each, list | tuple) and len(each) == 2 for each in stages):
-        raise TypeError(f"weights must map names to numbers, or be a list of (first item, weights), not {show(weights)}")
+    if (
+        not isinstance(stages, list | tuple)
+        or not stages
+        or not all(isinstance(each, list | tuple) and len(each) == 2 for each in stages)
+    ):
+        raise TypeError(
+            f"weights must map names to numbers, or be a list of (first item, weights), not {show(weights)}"
+        )
     before = -1
     for first, given in stages:
         first = arguments.integer("each first item in weights", first, 0)

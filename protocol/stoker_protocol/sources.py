@@ -11,7 +11,12 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from stoker_protocol import arguments
 from stoker_protocol.adapting import Adapter
 from stoker_protocol.files.description import Files
-from stoker_protocol.inspection.traits import is_generator_function, is_iterable, restores_state, takes_whole_batches
+from stoker_protocol.inspection.traits import (
+    is_generator_function,
+    is_iterable,
+    restores_state,
+    takes_whole_batches,
+)
 from stoker_protocol.limits import MAX_STREAMS
 from stoker_protocol.messages.tasks import Kind, SourceInfo
 from stoker_protocol.steps.description import Plan, plan_of

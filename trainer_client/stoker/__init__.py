@@ -16,6 +16,7 @@ from stoker_protocol.errors import (
     StateError,
     StokerError,
 )
+from stoker_protocol.pipeline import Pipeline, mix, read
 from stoker_protocol.randomness import rng
 from stoker_protocol.sources import BatchInfo, Cached, Callback, Factory, Map, SampleInfo, Streams
 from stoker_protocol.version import RELEASE
@@ -40,6 +41,7 @@ __all__ = [
     "Masked",
     "Pad",
     "Padded",
+    "Pipeline",
     "SampleError",
     "SampleInfo",
     "SourceError",
@@ -49,7 +51,9 @@ __all__ = [
     "Streams",
     "WorkerInfo",
     "connect",
+    "mix",
     "profile",
+    "read",
     "rng",
 ]
 

@@ -26,9 +26,9 @@ class Loader:
 
     Args:
         source: An object with `__len__` and `__getitem__`, an iterable, a generator function, or a
-            `Callback`, `Map`, `Streams`, `Factory` or `Cached`.
+            `Callback`, `Map`, `Streams`, `Factory`, `Cached` or `Pipeline`.
         batch_size: Samples a batch in this process. None yields the source's items as they are.
-        shuffle: Permute an indexed source anew in each epoch.
+        shuffle: Permute an indexed source or a pipeline anew in each epoch.
         seed: Drives the shuffle, and every generator that a callback draws from.
         drop_last: Drop the last step unless it is full on every rank.
         sampler: An iterable of keys, which runs in the trainer.

@@ -31,13 +31,20 @@ class Mixture:
                     counts[low] = counts.get(low, 0) + last - first
                 elif first < last:
                     middle = (low + high) // 2
-                    before, after = _left(sums, low, middle, high, first), _left(sums, low, middle, high, last)
+                    before, after = (
+                        _left(sums, low, middle, high, first),
+                        _left(sums, low, middle, high, last),
+                    )
                     halves += (middle, high, first - before, last - after), (low, middle, before, after)
         return counts
 
     def sources(self, start: int, stop: int) -> list[int]:
         """Of each of these positions."""
-        return [each for sums, *span in self._stages(start, stop) for each in _sources(sums, 0, len(sums) - 1, *span)]
+        return [
+            each
+            for sums, *span in self._stages(start, stop)
+            for each in _sources(sums, 0, len(sums) - 1, *span)
+        ]
 
     def _stages(self, start: int, stop: int) -> Iterator[tuple[list[int], int, int]]:
         """Positions count from the first of their stage."""

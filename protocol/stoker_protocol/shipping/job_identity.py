@@ -115,7 +115,13 @@ def _settings_of(source: Source) -> list[Any]:
     """Of a pipeline's source. Its functions count as code, and a key vouches for an indexed source."""
     steps = [(type(step), vars(step) | {"fn": None}) for step in source.steps]
     origin = source.origin
-    told = [origin.target, *_arguments_of(origin)] if isinstance(origin, Factory) else origin if isinstance(origin, Files) else None
+    told = (
+        [origin.target, *_arguments_of(origin)]
+        if isinstance(origin, Factory)
+        else origin
+        if isinstance(origin, Files)
+        else None
+    )
     return [source.name, source.records, source.window_bytes, source.per_round, steps, told]
 
 

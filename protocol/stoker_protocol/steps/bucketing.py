@@ -25,11 +25,14 @@ class Bucketer:
         if not isinstance(size, numbers.Real) or not float(size) >= 0:
             raise BadStep(f"has the size {show(size)}, and bucket needs a number of at least 0")
         if size > self._step.budget:  # type: ignore[operator]
-            raise BadStep(f"has the size {size}, over bucket's budget of {self._step.budget}: filter it out, or cut it")
+            raise BadStep(
+                f"has the size {size}, over bucket's budget of {self._step.budget}: filter it out, or cut it"
+            )
         self._samples.append((size if isinstance(size, int) else float(size), record, detached(sample)))
 
     def finish(self) -> list[tuple[int, list[Any]]]:
-        """Each batch with its first record. The largest go first, so that the one short batch has the smallest."""
+        """Each batch with its first record. The largest go first, so that the one short batch has the
+        smallest."""
         samples = self._samples
         by_size = sorted(range(len(samples)), key=lambda number: -samples[number][0])
         batches: list[list[int]] = []
@@ -40,4 +43,7 @@ class Bucketer:
         filled = sum([size for size, _, _ in samples])
         padded = sum([len(batch) * samples[batch[0]][0] for batch in batches])
         self._counts.update(tokens=filled, padding=padded - filled)
-        return [(samples[batch[0]][1], [samples[each][2] for each in batch]) for batch in sorted(map(sorted, batches))]
+        return [
+            (samples[batch[0]][1], [samples[each][2] for each in batch])
+            for batch in sorted(map(sorted, batches))
+        ]

@@ -21,7 +21,8 @@ if TYPE_CHECKING:  # it takes longer to import than all of Stoker
 
 
 class BadStep(Exception):
-    """A step has got or given something unusable. The message goes on a sentence that begins with the record."""
+    """A step has got or given something unusable. The message goes on a sentence that begins with the
+    record."""
 
 
 class Calls:
@@ -40,7 +41,9 @@ class Calls:
             from concurrent.futures import ThreadPoolExecutor
 
             self._pools[id(step)] = ThreadPoolExecutor(step.concurrency, "stoker-map")
-        future: Future[Any] = self._pools[id(step)].submit(contextvars.Context().run, _called, step, value, own)
+        future: Future[Any] = self._pools[id(step)].submit(
+            contextvars.Context().run, _called, step, value, own
+        )
         return future
 
 
@@ -51,12 +54,15 @@ def results_of(step: MapStep, given: list[Any], result: Any) -> list[Any]:
     if not isinstance(result, Sized) or hasattr(result, "keys") or isinstance(result, str | bytes):
         raise BadStep(f"is in a batch for which map returned a {type(result).__name__}, and not a list")
     if len(result) != len(given):
-        raise BadStep(f"is in a batch of {len(given)} for which map returned {len(result)}: use flat_map or filter for that")
+        raise BadStep(
+            f"is in a batch of {len(given)} for which map returned {len(result)}: use flat_map or filter for that"
+        )
     return list(result)  # type: ignore[call-overload,no-any-return]
 
 
 def detached(value: Any) -> Any:
-    """A copy, for a value that is kept while the function that gave it runs again, and may reuse its buffer."""
+    """A copy, for a value that is kept while the function that gave it runs again, and may reuse its
+    buffer."""
     cls = type(value)
     if cls in IMMUTABLE:
         return value
@@ -84,7 +90,8 @@ async def _awaited(step: MapStep, value: Any, own: Draws | None, turns: "asyncio
 
 @functools.lru_cache(1)
 def _loop(pid: int) -> "asyncio.AbstractEventLoop":
-    """One for the life of a process, since clients such as aiohttp's belong to the loop that they began on."""
+    """One for the life of a process, since clients such as aiohttp's belong to the loop that they began
+    on."""
     import asyncio
 
     loop = asyncio.new_event_loop()

@@ -47,7 +47,13 @@ class BucketStep:
 
 
 Step = MapStep | FilterStep | FlatMapStep | PackStep | BucketStep
-_VERBS = {MapStep: "map", FilterStep: "filter", FlatMapStep: "flat_map", PackStep: "pack", BucketStep: "bucket"}
+_VERBS = {
+    MapStep: "map",
+    FilterStep: "filter",
+    FlatMapStep: "flat_map",
+    PackStep: "pack",
+    BucketStep: "bucket",
+}
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,9 @@ class Source:
         steps = self.window_steps
         sizes = f"windows(records={self.records}, bytes={self.window_bytes}, per_round={self.per_round})"
         indexed = not isinstance(self.origin, Files)
-        outline = [sizes] * bool(steps or not indexed) + [_outline(each) for each in steps if not isinstance(each, MapStep)]
+        outline = [sizes] * bool(steps or not indexed) + [
+            _outline(each) for each in steps if not isinstance(each, MapStep)
+        ]
         return SourceShape(
             name=self.name,
             indexed=indexed,

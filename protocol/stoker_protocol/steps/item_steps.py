@@ -1,7 +1,7 @@
 """Runs a source's item steps on some of its items.
 
-A map with `batch` or `concurrency` needs them all at hand. So the steps up to the last such map run early, one
-step at a time. The others run for one item after another, when its row is asked for.
+A map with `batch` or `concurrency` needs them all at hand. So the steps up to the last such map run early,
+one step at a time. The others run for one item after another, when its row is asked for.
 """
 
 import time
@@ -51,7 +51,10 @@ class ItemRun:
         for number, step in enumerate(self._steps[: self._early], 1):
             good = [item for item, value in enumerate(self._values) if type(value) is not _Failed]
             groups = [good[at : at + (step.batch or 1)] for at in range(0, len(good), step.batch or 1)]
-            given = [[self._values[item] for item in group] if step.batch else self._values[group[0]] for group in groups]
+            given = [
+                [self._values[item] for item in group] if step.batch else self._values[group[0]]
+                for group in groups
+            ]
             if step.concurrency:
                 started = _clock()
                 self.awaited = [
@@ -64,7 +67,8 @@ class ItemRun:
                 self._seconds[number] += _clock() - started
             else:
                 results = [
-                    self._call(number, group[0], step.fn, value, before) for group, value in zip(groups, given, strict=True)
+                    self._call(number, group[0], step.fn, value, before)
+                    for group, value in zip(groups, given, strict=True)
                 ]
             for group, result in zip(groups, results, strict=True):
                 self._share_out(step, group, result)
@@ -90,7 +94,9 @@ class ItemRun:
         for _, future in self.awaited:
             future.cancel()
 
-    def _call(self, number: int, item: int, fn: Callable[[Any], Any], value: Any, before: Callable[[int, int], None]) -> Any:
+    def _call(
+        self, number: int, item: int, fn: Callable[[Any], Any], value: Any, before: Callable[[int, int], None]
+    ) -> Any:
         before(item, derive("early step", self._seeds[item], number))
         token, started = draws.set(self._draws[item]), _clock()
         try:

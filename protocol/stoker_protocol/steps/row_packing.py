@@ -38,7 +38,9 @@ class Rows:
 
     def item(self, memory: memoryview, number: int) -> dict[Any, Array]:
         if self._counting is None:
-            self._columns = [np.frombuffer(memory, dtype, count, at) for _, dtype, at, count, _ in self.fields]
+            self._columns = [
+                np.frombuffer(memory, dtype, count, at) for _, dtype, at, count, _ in self.fields
+            ]
             self._counting = np.arange(self._length, dtype=np.int32)
         pieces = self._pieces[2 * self._firsts[number] : 2 * self._firsts[number + 1]]
         positions, segments = np.zeros((2, self._length), np.int32)
@@ -82,7 +84,10 @@ class Packer:
                 return
             if step.overlong == "truncate":
                 counts.update(truncated=1, truncated_tokens=size - step.length)
-                fields, size = {name: values[: step.length].copy() for name, values in fields.items()}, step.length
+                fields, size = (
+                    {name: values[: step.length].copy() for name, values in fields.items()},
+                    step.length,
+                )
             elif step.overlong is None and step.method == "best_fit":
                 raise BadStep(
                     f"has {size:,} tokens, more than a row of {step.length:,}. Pass pack's overlong as "
@@ -135,7 +140,9 @@ class Packer:
             if taken := [name for name in _OWN if name in fields]:
                 raise BadStep(f"has a field {taken[0]!r}, which pack makes itself: rename it")
         if self._fields and fields.keys() != self._fields.keys():
-            raise BadStep(f"has the fields {show(list(fields))}, and others in its window {show(list(self._fields))}")
+            raise BadStep(
+                f"has the fields {show(list(fields))}, and others in its window {show(list(self._fields))}"
+            )
         return fields
 
 
@@ -151,7 +158,9 @@ def _numbers(values: Any, verb: str) -> Array:
         made = made if made is None or isinstance(values, np.ndarray | array) else made.copy()
     if made is None or made.ndim != 1 or made.dtype.kind not in "biuf":
         what = f"a {type(values).__name__}" if made is None else f"an array of {made.dtype}{list(made.shape)}"
-        raise BadStep(f"{verb} {what}, and pack takes 1-D arrays or lists of numbers, or mappings of only such")
+        raise BadStep(
+            f"{verb} {what}, and pack takes 1-D arrays or lists of numbers, or mappings of only such"
+        )
     return made
 
 
@@ -175,7 +184,9 @@ def _best_fit(samples: list[Piece], length: int, counts: "Counter[str]") -> list
     """The longest first, each into the fullest row that has room."""
     counts["split"] += sum([size > length for _, size, _ in samples])
     pieces = [
-        (start + at, min(length, size - at), record) for start, size, record in samples for at in range(0, size, length)
+        (start + at, min(length, size - at), record)
+        for start, size, record in samples
+        for at in range(0, size, length)
     ]
     rows: list[list[Piece]] = []
     rooms: list[tuple[int, int]] = []  # sorted, each with its row

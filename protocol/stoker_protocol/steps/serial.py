@@ -45,7 +45,9 @@ class _Serial:
             try:
                 listed = list_files(self._files)
             except BadFile as error:
-                raise SourceError(f"the source {show(source.name)} cannot be listed: {error}") from error.__cause__
+                raise SourceError(
+                    f"the source {show(source.name)} cannot be listed: {error}"
+                ) from error.__cause__
         shape = source.shape(None if self._files else len(source.origin))
         self._blocks = blocks.Blocks(number, shape, listed)
 
@@ -64,7 +66,9 @@ class _Serial:
                 for window, records in self._windows(lap, turn):
                     yield from self._items(window, records)
         except BadFile as error:
-            raise SampleError(f"the source {show(self._source.name)} cannot be read: {error}") from error.__cause__
+            raise SampleError(
+                f"the source {show(self._source.name)} cannot be read: {error}"
+            ) from error.__cause__
 
     def _windows(self, lap: int, turn: int) -> Iterator[tuple[Window, Records]]:
         source = self._source
@@ -97,7 +101,9 @@ class _Serial:
         made: Any = records
         if source.window_steps:
             try:
-                WindowRun(source, window.seed, self._calls, lambda _: None, failed).write(records, out := io.BytesIO())
+                WindowRun(source, window.seed, self._calls, lambda _: None, failed).write(
+                    records, out := io.BytesIO()
+                )
             except BadStep as error:
                 failed(0, error)
             made = StoredItems(memoryview(out.getvalue()))

@@ -1,6 +1,6 @@
 """A window's items as bytes, from which any one of them can be had by itself.
 
-    | the items' bytes | a pickled table | where that starts |
+| the items' bytes | a pickled table | where that starts |
 """
 
 import pickle

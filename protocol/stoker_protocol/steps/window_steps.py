@@ -52,7 +52,12 @@ class WindowRun:
     the record's sample is to be left out."""
 
     def __init__(
-        self, source: Source, seed: int, calls: Calls, at: Callable[[int], None], failed: Callable[[int, Exception], None]
+        self,
+        source: Source,
+        seed: int,
+        calls: Calls,
+        at: Callable[[int], None],
+        failed: Callable[[int, Exception], None],
     ) -> None:
         self.counts: Counter[str] = Counter()
         self.seconds = [0.0] * (1 + len(source.window_steps))  # of reading, and of each step
@@ -139,12 +144,16 @@ class WindowRun:
             """Whole, so that a record that fails gives nothing."""
             results = step.fn(sample)
             if not isinstance(results, Iterable) or isinstance(results, str | bytes | Mapping):
-                raise BadStep(f"made flat_map return a {type(results).__name__}, and not a list or a generator")
+                raise BadStep(
+                    f"made flat_map return a {type(results).__name__}, and not a list or a generator"
+                )
             if type(results) is list:
                 return results
             made = list(map(detached, itertools.islice(results, stored.MAX_ITEMS_A_RECORD + 1)))
             if len(made) > stored.MAX_ITEMS_A_RECORD:
-                raise BadStep(f"made flat_map give over {stored.MAX_ITEMS_A_RECORD:,} samples. Does it ever end?")
+                raise BadStep(
+                    f"made flat_map give over {stored.MAX_ITEMS_A_RECORD:,} samples. Does it ever end?"
+                )
             return made
 
         for call, (record, sample) in enumerate(stream):
@@ -166,7 +175,9 @@ class WindowRun:
                 for call, pairs in itertools.islice(groups, 2 * (step.concurrency or 0) + 1 - len(begun)):
                     records, group = map(list, zip(*pairs, strict=True))
                     own = Draws(self._seed, number, call)
-                    future = step.concurrency and self._calls.submit(step, group if step.batch else group[0], own)
+                    future = step.concurrency and self._calls.submit(
+                        step, group if step.batch else group[0], own
+                    )
                     begun.append((call, records, group, future))
                 if not begun:
                     return

@@ -8,6 +8,7 @@ from stoker.reading.options import Options
 from stoker.receiver.scheduling import source_rules
 from stoker_protocol.inspection import epoch_owners
 from stoker_protocol.messages.tasks import Kind, SourceInfo
+from stoker_protocol.steps.description import plan_of
 
 
 def on_source(options: Options, info: SourceInfo) -> Iterator[str]:
@@ -34,6 +35,8 @@ def on_empty_epoch(options: Options, info: SourceInfo) -> str | None:
         return f"an epoch has no batch, since drop_last drops all {info.length} samples"
     if info.length:
         return None
+    if info.pipeline:
+        return "an epoch has no batch. Are its files empty, or do its steps or drop_last leave nothing?"
     if not options.cluster:
         return "an epoch has no batch. Is the source empty?"
     return (
@@ -84,3 +87,14 @@ class OwnEpoch:
             for name, value in epoch_owners.assigned_in(owner).items()
             if type(value) in (int, float)
         }
+
+
+def cure_for_lone_ranks(options: Options) -> str | None:
+    """For a trainer that waits for its workers."""
+    plan = plan_of(options.source)
+    if not plan or plan.indexed or options.world == 1 or options.cluster:
+        return None
+    return (
+        f"each of its {options.world} ranks reads and makes every window for itself. With "
+        'cluster="node", or a pool, they share that work'
+    )

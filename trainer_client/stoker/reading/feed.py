@@ -12,7 +12,19 @@ from stoker.logs import log, logger
 from stoker.reading.connection import Connection
 from stoker.reading.key_supplier import KeySupplier
 from stoker.receiver.gauges import Gauge, waiting
-from stoker.receiver.messages import Cursor, Delivery, Full, Seek, Settings, Took, ToReceiver, Waiting, Why
+from stoker.receiver.messages import (
+    Count,
+    Counted,
+    Cursor,
+    Delivery,
+    Full,
+    Seek,
+    Settings,
+    Took,
+    ToReceiver,
+    Waiting,
+    Why,
+)
 from stoker.reporting import error_text
 from stoker.reporting.status_line import StatusLine
 from stoker_protocol.arguments import show
@@ -58,6 +70,7 @@ class Feed:
         self._failure: Callable[[], StokerError] | None = None
         self._answer: Waiting | None = None
         self._status = StatusLine()
+        self._counted: Counted | None = None
         self._cold = True  # nothing has been delivered yet
         self._set_up_step = ""
 
@@ -148,13 +161,23 @@ class Feed:
         assert self.info is not None
         return self.info
 
+    def count_records(self) -> Counted:
+        """Of a pipeline's files, once."""
+        if self._counted is None or self._counted.fault:
+            self.wait_for_set_up()
+            self._counted = None
+            self._send(Count())
+            self._wait(lambda: self._counted is not None, math.inf)
+        assert self._counted
+        return self._counted
+
     def wait_for_batches(self, count: int, deadline: float) -> None:
         """Or for as many as this lap has, and memory allows."""
 
         def enough() -> bool:
             lap = self._head.lap if self._head else None
             return len(self._inbox) >= count or any(
-                each.fault or each.after.lap != lap or (each.full and each is self._inbox[-1])
+                each.fault or each.misfit or each.after.lap != lap or (each.full and each is self._inbox[-1])
                 for each in self._inbox
             )
 
@@ -251,6 +274,8 @@ class Feed:
             elif isinstance(message, Full):
                 if message.run == self._run and self._inbox:
                     self._inbox[-1].full = True
+            elif isinstance(message, Counted):
+                self._counted = message
             elif isinstance(message, Broken):
                 self._broken(message)
             elif isinstance(message, Notice):

@@ -11,7 +11,8 @@ from stoker.outputs.leases import Leases
 from stoker.receiver.intake import Intake
 from stoker.receiver.messages import Seek, Settings, ToReceiver, ToTrainer, Waiting, Why
 from stoker_protocol.faults import fault_of
-from stoker_protocol.messages.tasks import Broken, Done, Fault, Ready, Returned, Task
+from stoker_protocol.messages.tasks import Broken, Done, Fault, Ready, Report, Returned, Task
+from stoker_protocol.messages.windows import Chore, Items
 from stoker_protocol.ring.file import RingFile
 from stoker_protocol.ring.memfd import RingView
 from stoker_protocol.sources import Job
@@ -23,6 +24,7 @@ from stoker_worker.executor.open_streams import UsedUp
 from stoker_worker.executor.runner import Runner
 from stoker_worker.executor.seeding import Seeder
 from stoker_worker.process import cache_header
+from stoker_worker.server.window_store import WindowStore
 
 # Callbacks draw from the process's one set of global generators.
 _running = threading.RLock()
@@ -37,6 +39,8 @@ class Inline:
         self._cache: Cache | None = None
         self._error: BaseException | None = None
         self._tasks: deque[Task] = deque()
+        self._store = WindowStore(settings.memory, self._tasks.append, self._answer, self._drop_window)
+        self._answers: list[Report] = []  # of the store
         self._outbox: list[ToTrainer] = []
         self._open = True
         with receiver_handle.lock:
@@ -52,17 +56,19 @@ class Inline:
             else:
                 self._intake.from_trainer(message)
             while isinstance(message, Seek) and self._tasks:
-                self._intake.from_worker(Returned(self._tasks.pop().id), [])
+                self._store.cancel(self._intake.feed)
+                self._ended(Returned(self._tasks.pop().id), [])
+            self._pass_on_answers()
 
     def wait(self, timeout: float) -> bool:
         """Does the work, unless the caller only looks."""
         if timeout and self._runner is None:
             self._set_up()
         elif timeout and self._runner:
-            self._intake.advance(self._submit)
+            self._advance()
             while self._open and self._tasks and not self._outbox:
                 self._run(self._runner, self._tasks[0])
-                self._intake.advance(self._submit)
+                self._advance()
         return bool(self._outbox) or not self._open
 
     def receive(self) -> list[ToTrainer]:
@@ -93,13 +99,42 @@ class Inline:
 
     def close(self) -> None:
         self.interrupt()
+        if self._runner and self._runner.pipeline:
+            self._store.leave(self._intake.feed)
+            self._runner.pipeline.windows.close()
         self._runner = None
         if self._cache:
             self._cache.close()
         self._ring.close()
         self.leases.close()
 
+    def _advance(self) -> None:
+        self._intake.advance(self._submit)
+        while self._pass_on_answers():
+            self._intake.advance(self._submit)
+
+    def _answer(self, feed: int, report: Report) -> None:
+        self._answers.append(report)
+
+    def _pass_on_answers(self) -> bool:
+        answers, self._answers = self._answers, []
+        for report in answers:
+            self._intake.from_worker(report, [])
+        return bool(answers)
+
+    def _drop_window(self, key: bytes) -> None:
+        if self._runner and self._runner.pipeline:
+            self._runner.pipeline.windows.drop(key)
+
+    def _ended(self, result: Done | Returned, spilled: list[int]) -> None:
+        if self._store.leases:
+            self._store.ended(self._intake.feed, result.task)
+        self._intake.from_worker(result, spilled)
+
     def _submit(self, task: Task) -> None:
+        if isinstance(task.order, Chore | Items):
+            self._store.submit(task)
+            return
         self._tasks.append(task)
         if task.parts is not None:
             self._tasks.rotate()
@@ -123,6 +158,10 @@ class Inline:
     def _run(self, runner: Runner, task: Task) -> None:
         if runner.seeder.outdated:  # by the trainer's own imports, whose seeds must be kept
             runner.renew_seeder()
+        windows = runner.pipeline and runner.pipeline.windows
+        for key, fd in self._store.descriptors(task):
+            if windows and not windows.has(key):
+                windows.hold(key, os.dup(fd))
         try:
             with self._as_worker(runner.seeder):
                 done, spilled = runner.run(task, self._ring)
@@ -133,7 +172,9 @@ class Inline:
             raise runner.error  # the task stays, for the next call
         self._error = runner.error or self._error
         self._tasks.popleft()
-        self._intake.from_worker(done, spilled)
+        for kept, made in windows.take_made() if windows else ():
+            self._store.keep(task, kept, made)
+        self._ended(done, spilled)
 
     @contextlib.contextmanager
     def _as_worker(self, seeder: Seeder) -> Iterator[None]:

@@ -21,6 +21,7 @@ from stoker_protocol.inspection import traits
 from stoker_protocol.limits import MAX_BATCH_SIZE, MAX_WORKERS
 from stoker_protocol.messages.orders import Recipe
 from stoker_protocol.shipping.job_offer import variables_for
+from stoker_protocol.steps.description import plan_of
 from stoker_protocol.system import launchers, machine
 
 _MAX_DEFAULT_MEMORY = 4 << 30
@@ -97,6 +98,9 @@ class Options:
             share=self.share and not self.inline,
             in_order=not (isinstance(thing := sources.callback_of(self.source), Adapter) and thing.any_order),
             cached=self.given_source is not self.source,
+            windowed=bool((plan := plan_of(self.source)) and not plan.indexed),
+            inline=self.inline,
+            max_errors=self.max_errors,
             variables=variables_for(self.source) if compared else {},
         )
 
@@ -156,7 +160,8 @@ class Options:
 def checked(given: Any) -> Options:
     """`given` has a Loader's arguments as its attributes."""
     job = sources.job_of(given.source, given.collate, given.worker_init, given.env)
-    if given.batch_size is None and job.collate != "stack":
+    plan = plan_of(given.source)
+    if given.batch_size is None and job.collate != "stack" and not (plan and plan.sources[0].batches):
         raise ValueError("collate conflicts with batch_size=None, which yields items as they are")
     output, cluster = output_for(given.to, given.device), _cluster(given.cluster)
     source, share = sources.uncached(given.source), arguments.flag("share", given.share)

@@ -180,4 +180,5 @@ class Progress:
         step = place.step + batches
         same_lap = after.lap == place.cursor.lap
         over = not same_lap if self._steps is None else step >= self._steps
-        return Place(place.epoch, step, over, after, place.errors + errors if same_lap else 0)
+        same_pass = same_lap and not (after.sources and after.turn != place.cursor.turn)  # a mix has one lap
+        return Place(place.epoch, step, over, after, place.errors + errors if same_pass else 0)

@@ -27,7 +27,7 @@ from stoker.receiver.messages import Cursor, Delivery
 from stoker.reporting import error_text
 from stoker.reporting.counters import Counters
 from stoker_protocol.arguments import show
-from stoker_protocol.errors import SampleError, SourceError, StokerError
+from stoker_protocol.errors import SampleError, SourceError, StateError, StokerError
 from stoker_protocol.faults import fault_of
 from stoker_protocol.leaves import Unconvertible
 from stoker_protocol.messages.orders import Read
@@ -156,6 +156,13 @@ class Reader:
         if batches := self._shape.batches(self.source_info):
             self._told_length = True
             return batches[0]
+        if self._shape.is_countable(self.source_info):
+            with self._lock:
+                counted = self._feed.count_records()
+            if counted.fault:
+                raise error_text.sample_error(self.options.name, counted.fault, None, None, None)
+            self._told_length = True
+            return self._shape.batches_of(counted.length)
         raise TypeError(f"loader {name} has no len(), since its source has none and steps is not set")
 
     def state_dict(self) -> dict[str, Any]:
@@ -170,6 +177,7 @@ class Reader:
             self._follow_launcher()
             place, origin, sampler_epoch = state.load(saved)
             state.check(origin, self._shape.origin(self._feed.info))
+            state.check_sources(place, self._feed.info or self._shape.guess)
             self._unchecked = None if self._shape.certain or self._feed.info else origin
             if sampler_epoch is not None and (sampler := self.options.sampler_with_epochs()) is not None:
                 sampler.set_epoch(sampler_epoch)
@@ -177,7 +185,9 @@ class Reader:
             self._aim_ahead()
 
     def stats(self) -> dict[str, Any]:
-        return stats_of(self.options, self._feed, self.counters, self.epoch, self._connected_at)
+        return stats_of(
+            self.options, self._feed, self.counters, self.epoch, self.place.cursor, self._connected_at
+        )
 
     # For `extension.LoaderControl`, which describes them.
 
@@ -243,12 +253,21 @@ class Reader:
                 self._warned_of_source = True
                 self._warn_of_source(feed.info)
             counts = counters.counts()
+            if delivery.misfit:
+                feed.drop_unread()
+                raise StateError(delivery.misfit)
             if delivery.fault or delivery.forgiven:
                 self._account_for_errors(delivery)
+            if delivery.tallies:
+                counters.tally(delivery.tallies)
             if delivery.form is not Form.NOTHING:
                 undo.append((before, progress.phase, counts))
                 return self._hand_over(delivery)
-            if delivery.forgiven and (text := data_warnings.on_skipped_batch(self.options)):
+            if (
+                delivery.forgiven
+                and delivery.order
+                and (text := data_warnings.on_skipped_batch(self.options))
+            ):
                 counters.warn_once(text)
             progress.passed(delivery.after, len(delivery.forgiven))
             empty_laps += delivery.after.lap != before.cursor.lap
@@ -365,6 +384,7 @@ class Reader:
         options = self.options
         self.counters.local_executors = None if options.cluster else max(1, options.workers)
         self._watch_at = 0.0 if options.follows_launcher and options.world == 1 else None
+        self.counters.cure = data_warnings.cure_for_lone_ranks(options)
         self._warned_of_source = False
         self._warn_of_source(self._shape.guess)
 
@@ -415,7 +435,7 @@ class Reader:
             log(
                 logging.WARNING,
                 options.name,
-                f"{verb} sample {show(self._index(delivery, fault))}, which {fault.summary}",
+                f"{verb} {fault.origin or 'sample ' + show(self._index(delivery, fault))}, which {fault.summary}",
             )
 
     def _error(self, delivery: Delivery, fault: Fault, original: BaseException | None) -> SampleError:
@@ -423,6 +443,8 @@ class Reader:
         error = error_text.sample_error(self.options.name, fault, index, delivery.order, original)
         if self._feed.wait_for_set_up().kind is Kind.STREAMS:
             self._progress.stream_failed(error)
+        elif delivery.order is None:  # a pipeline's window, which the next call tries again
+            self._feed.drop_unread()
         else:
             self._progress.failed(delivery.after, len(delivery.forgiven))
         return error

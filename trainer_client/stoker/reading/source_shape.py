@@ -9,7 +9,6 @@ from stoker.reading.state import Origin
 from stoker.receiver.messages import Cursor
 from stoker.receiver.scheduling import plans, rank_split, source_rules
 from stoker_protocol import sources
-from stoker_protocol.inspection import traits
 from stoker_protocol.messages.tasks import Kind, SourceInfo
 
 
@@ -20,7 +19,7 @@ class SourceShape:
         self._options = options
         source = options.source
         self.guess: SourceInfo | None = None
-        self.certain = not isinstance(source, sources.Factory) and not traits.restores_state(source)
+        self.certain = not sources.needs_set_up(source)
         if isinstance(source, sources.Factory):
             self.settings = options.settings(source.length, start)
         else:
@@ -49,6 +48,14 @@ class SourceShape:
             size, settings = plans.division(settings, info or SourceInfo(Kind.INDEXED, ""))
         return None if length is None else (rank_split.count(length, size, settings), settings.world * size)
 
+    def is_countable(self, ask: Callable[[], SourceInfo]) -> bool:
+        """Whether it is a pipeline that has an item for each record of its files."""
+        shape = (self.guess or ask()).pipeline
+        return bool(shape and not shape.schedule and not shape.sources[0].has_window_steps)
+
+    def batches_of(self, length: int) -> int:
+        return rank_split.count(length, self.settings.recipe.batch_size or 1, self.settings)
+
     def samples(self) -> int | None:
         """In a lap, for all ranks, if that is known before set-up."""
         return self.supplier.length() if self.supplier else self.settings.length
@@ -58,7 +65,7 @@ class SourceShape:
         if not batch:
             return Cursor()
         count, stride = self.batches(ask) or (0, 0)
-        if not count or (not self.certain and ask().kind is Kind.STREAMS):
+        if not count or (not self.certain and ask().kind in (Kind.STREAMS, Kind.PIPELINE)):
             return None
         lap, step = divmod(batch, count)
         return Cursor(lap, step * stride)

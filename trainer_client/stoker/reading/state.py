@@ -6,12 +6,15 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 from stoker.reading.progress import Place
-from stoker.receiver.messages import Cursor, Tail
+from stoker.receiver.messages import Cursor, SourcePlace, Tail
+from stoker.receiver.pipelines.resuming import other_settings
 from stoker_protocol.arguments import show
 from stoker_protocol.errors import StateError
 from stoker_protocol.messages.orders import Mark
+from stoker_protocol.messages.tasks import Kind, SourceInfo
 
 VERSION = 1
 _ON_SHARD = ". The state of streams belongs to one rank. Under Lightning, load it once `fit` has begun"
@@ -50,7 +53,23 @@ class _Tail(Struct):
     used: Count
 
 
-class _State(Struct):
+class _Source(Struct):
+    """A SourcePlace, by name."""
+
+    name: str
+    lap: Count
+    round: Count
+    offset: Count
+    next_block: Count
+    lanes: tuple[tuple[Count, tuple[Count, ...]], ...]
+    outline: str
+    files: Count
+    times: tuple[Count, ...]
+    items: Count
+    digest: Count
+
+
+class _State(Struct, omit_defaults=True):
     version: int
     origin: Origin
     epoch: Count
@@ -64,6 +83,8 @@ class _State(Struct):
     tails: list[_Tail]
     digest: Count
     sampler_epoch: int | None
+    # Only a pipeline's has it, and always: torch's distributed checkpoint loads just the keys that it finds.
+    sources: list[_Source] | None = None
 
 
 def save(place: Place, origin: Origin, sampler_epoch: int | None) -> dict[str, Any]:
@@ -76,6 +97,8 @@ def save(place: Place, origin: Origin, sampler_epoch: int | None) -> dict[str, A
     epoch, step, over, _, errors = place
     where = cursor.lap, cursor.position, errors, cursor.turn, streams, tails, cursor.digest
     state = _State(VERSION, origin, epoch, step, over, *where, sampler_epoch)
+    if origin.kind == Kind.PIPELINE:
+        state.sources = [_Source(*astuple(each)) for each in cursor.sources]
     # Through JSON, so that the dict equals the one that comes back from a file.
     return json.loads(json.dumps(msgspec.to_builtins(state)))  # type: ignore[no-any-return]
 
@@ -101,6 +124,7 @@ def load(saved: Any) -> tuple[Place, Origin, int | None]:
         for s in state.streams
     }
     tails = tuple(Tail(tail.index, tail.rows, tail.used) for tail in state.tails)
+    sources = tuple(SourcePlace(*astuple(each)) for each in state.sources or ())
     length = state.origin.length
     if (
         len({tail.stream for tail in tails if tail.used < tail.rows}) < len(tails)
@@ -108,7 +132,7 @@ def load(saved: Any) -> tuple[Place, Origin, int | None]:
         or (state.origin.order == "source" and length is not None and state.position > length)
     ):
         raise StateError("the state is damaged: its position lies outside its source")
-    cursor = Cursor(state.lap, state.position, state.turn, marks, tails, state.digest)
+    cursor = Cursor(state.lap, state.position, state.turn, marks, tails, state.digest, sources)
     return Place(state.epoch, state.step, state.over, cursor, state.errors), state.origin, state.sampler_epoch
 
 
@@ -121,3 +145,11 @@ def check(saved: Origin, own: Origin) -> None:
             raise StateError(
                 f"the state is from another {what}: its {field} is {show(theirs)}, not {show(ours)}{advice}"
             )
+
+
+def check_sources(place: Place, info: SourceInfo | None) -> None:
+    """As far as that shows without a pipeline's files."""
+    shapes = {each.name: each for each in info.pipeline.sources} if info and info.pipeline else {}
+    for saved in place.cursor.sources:
+        if saved.name in shapes and (text := other_settings(saved, shapes[saved.name])):
+            raise StateError(text)

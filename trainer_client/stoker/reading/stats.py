@@ -11,11 +11,27 @@ from typing import Any
 from stoker.reading.feed import Feed
 from stoker.reading.options import Options
 from stoker.receiver.gauges import TRANSPORTS, Gauge
+from stoker.receiver.messages import Cursor
 from stoker.reporting.counters import Counters
+from stoker_protocol.steps.description import LONE, plan_of
+
+_COUNTS = (
+    "items",
+    "records",
+    "filtered",
+    "skipped",
+    "tokens",
+    "padding",
+    "split",
+    "truncated",
+    "truncated_tokens",
+    "dropped",
+    "dropped_tokens",
+)
 
 
 def stats_of(
-    options: Options, feed: Feed, counters: Counters, epoch: int, connected_at: float
+    options: Options, feed: Feed, counters: Counters, epoch: int, cursor: Cursor, connected_at: float
 ) -> dict[str, Any]:
     gauges = feed.leases.gauges
     ready_at = gauges[Gauge.READY_AT]
@@ -47,4 +63,22 @@ def stats_of(
         "ring_bytes": 0 if feed.closed else gauges[Gauge.RING_BYTES],
         "restarts": counters.total(Gauge.RESTARTS),
         **counters.reuse(),
+        "sources": _sources(options, counters, cursor),
     }
+
+
+def _sources(options: Options, counters: Counters, cursor: Cursor) -> dict[str, dict[str, Any]]:
+    """Steps go by labels that begin with their numbers."""
+    plan, tallies = plan_of(options.given_source), dict(counters.tallies or {})
+    laps = {place.name: place.lap for place in cursor.sources}
+    found = {}
+    for name in sorted(tallies.keys() | {source.name for source in (plan.sources if plan else ())}):
+        own = dict(tallies.get(name, {}))
+        steps = sorted(
+            (label for label in own if label[0].isdigit()), key=lambda label: int(label.partition(" ")[0])
+        )
+        found[name] = {count: own.get(count, 0) for count in _COUNTS} | {
+            "passes": laps.get(name, cursor.lap if name == LONE and not (plan and plan.schedule) else 0),
+            "step_seconds": {label: own[label] for label in steps},
+        }
+    return found

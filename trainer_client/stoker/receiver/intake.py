@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from stoker.receiver.gauges import TRANSPORTS, Gauge, waited_seconds
-from stoker.receiver.messages import Full, Seek, Settings, Supply, Took, ToTrainer
+from stoker.receiver.messages import Count, Full, Seek, Settings, Supply, Took, ToTrainer
+from stoker.receiver.pipelines.pipeline_scheduler import PipelineScheduler
 from stoker.receiver.scheduling import source_rules
 from stoker.receiver.scheduling.credit import Distance
 from stoker.receiver.scheduling.homes import Homes
@@ -61,7 +62,7 @@ class Intake:
         self._waited = 0.0  # by the trainer, when that was noted
         self._warned: set[str] = set()
         self._told_full = 0, 0  # the run, and its deliveries by then
-        self._early: list[Seek | Supply | Took] = []  # from before the end of set-up
+        self._early: list[Seek | Supply | Took | Count] = []  # from before the end of set-up
 
     @property
     def ready(self) -> bool:
@@ -71,7 +72,11 @@ class Intake:
     @property
     def has_homes(self) -> bool:
         """Whether it matters which worker runs a task."""
-        return isinstance(self._scheduler, ReusingScheduler)
+        return isinstance(self._scheduler, ReusingScheduler | PipelineScheduler)
+
+    @property
+    def has_windows(self) -> bool:
+        return isinstance(self._scheduler, PipelineScheduler)
 
     @property
     def workload(self) -> Workload | None:
@@ -82,7 +87,7 @@ class Intake:
         """No batch with a lower number is in the making."""
         return self._scheduler.oldest_number if self._scheduler else 0
 
-    def from_trainer(self, message: Seek | Supply | Took) -> None:
+    def from_trainer(self, message: Seek | Supply | Took | Count) -> None:
         """After a Seek, the caller cancels the tasks that it has."""
         scheduler = self._scheduler
         if scheduler is None:
@@ -91,6 +96,9 @@ class Intake:
             scheduler.took(message.count, message.released)
         elif isinstance(message, Supply):
             self._supplied.supply(message)
+        elif isinstance(message, Count):
+            assert isinstance(scheduler, PipelineScheduler)
+            scheduler.count()
         else:
             scheduler.seek(message.run, message.cursor)
 
@@ -155,6 +163,10 @@ class Intake:
         if self._scheduler:
             self._scheduler.forecast.distance = distance
 
+    def await_homes(self) -> None:
+        """A pipeline asks for no window until it has some."""
+        self._homes.awaited = True
+
     def set_homes(self, names: Iterable[str]) -> None:
         self._homes.set(names)
 
@@ -175,6 +187,8 @@ class Intake:
         if scheduler is None:
             return
         tasks, deliveries = scheduler.advance()
+        if isinstance(scheduler, PipelineScheduler):
+            self._pass_on(scheduler)
         self._file.fit()
         if self._file.overflow:
             if not self._overflowed:
@@ -197,6 +211,15 @@ class Intake:
             if not deliveries:
                 self._send(Full(scheduler.run))
 
+    def _pass_on(self, scheduler: PipelineScheduler) -> None:
+        for text in scheduler.take_warnings():
+            self.warn_once(text)
+        if scheduler.failure:
+            self._send(Broken(scheduler.failure))
+        if scheduler.counted:
+            self._send(scheduler.counted)
+        scheduler.failure = scheduler.counted = None
+
     def _count_slowed(self, done: Done, layout: Layout | None) -> None:
         leaves = 1 + (len(layout.widths) if layout else 1)  # the sample itself costs as much as one
         if done.seconds < done.count * leaves * _CHEAP_LEAF_SECONDS:
@@ -216,10 +239,19 @@ class Intake:
         ring = self._file.allocator
         if info.kind is Kind.STREAMS:
             self._scheduler = StreamScheduler(self.feed, settings, info.streams, ring)
+        elif info.kind is Kind.PIPELINE:
+            self._scheduler = PipelineScheduler(self.feed, settings, ring, info, self._homes)
         elif info.cached or settings.share:
             self._scheduler = ReusingScheduler(self.feed, settings, plan, ring, info, self._homes)
         else:
-            self._scheduler = Scheduler(self.feed, settings, plan, ring, splittable=not info.whole)
+            self._scheduler = Scheduler(
+                self.feed,
+                settings,
+                plan,
+                ring,
+                splittable=not (info.whole or info.unsplit),
+                in_flight=info.in_flight,
+            )
         self._gauges[Gauge.READY_AT] = time.monotonic_ns()
         self._send(Ready(info, live=live))
         while self._early:

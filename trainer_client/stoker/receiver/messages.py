@@ -5,6 +5,7 @@ from msgspec import Struct
 from stoker_protocol.messages.orders import Keys, Mark, Order, Recipe
 from stoker_protocol.messages.record import Record
 from stoker_protocol.messages.tasks import Blob, Broken, Fault, Form, Layout, Notice, Ready, Reuse, Slot
+from stoker_protocol.messages.windows import Locator, Tallies
 from stoker_protocol.messages.wire import Status, Welcome
 
 
@@ -33,6 +34,9 @@ class Settings(Record):
     variables: dict[str, str] = {}  # noqa: RUF012 (of its modules, if `share` has them imported afresh)
     in_order: bool = True
     live: bool = False  # see Ready; the receiver sets it
+    windowed: bool = False  # a pipeline that goes by windows, as far as the trainer can see
+    inline: bool = False
+    max_errors: int = 0
 
     @property
     def first_window(self) -> int:
@@ -48,6 +52,24 @@ class Tail(Record):
     used: int = 0
 
 
+class SourcePlace(Struct, array_like=True, frozen=True, gc=False):
+    """Where one of a pipeline's sources stands: `offset` items into a round."""
+
+    name: str
+    lap: int = 0
+    round: int = 0
+    offset: int = 0
+    # As that round began: the turn of the next block to be opened, and each open block's turn and window.
+    next_block: int = 0
+    lanes: tuple[tuple[int, Locator], ...] = ()
+    # What it was like, for a resumed loader to compare: see `pipelines/resuming.py`.
+    outline: str = ""
+    files: int = 0
+    times: tuple[int, ...] = ()
+    items: int = 0
+    digest: int = 0
+
+
 class Cursor(Struct, array_like=True, frozen=True, gc=False):
     """A place between two batches."""
 
@@ -59,6 +81,9 @@ class Cursor(Struct, array_like=True, frozen=True, gc=False):
     tails: tuple[Tail, ...] = ()
     # For a sampler or a Map:
     digest: int = 0  # of the lap's first keys
+    # For a pipeline, those that it has drawn from. In a mix, `turn` is the laps that all its sources have
+    # ended.
+    sources: tuple[SourcePlace, ...] = ()
 
 
 class OpenJob(Record):
@@ -158,6 +183,17 @@ class Took(Record):
     released: list[int]
 
 
+class Count(Record):
+    """Trainer to receiver: how many items has a lap of this pipeline?"""
+
+
+class Counted(Record):
+    """Receiver to trainer, in answer to Count."""
+
+    length: int
+    fault: Fault | None = None
+
+
 class Why(Record):
     """Trainer to receiver: what is the next batch waiting for?"""
 
@@ -185,6 +221,8 @@ class Delivery(Record):
     reuse: Reuse | None = None
     rows: tuple[int, ...] = ()  # of the values in the blobs, unless they are in order
     first_item: int = 0  # as in Done
+    tallies: Tallies | None = None
+    misfit: str = ""  # why the cursor that was sought does not fit the pipeline's files
 
     def slots(self) -> list[Slot]:
         return [slot for slot in (self.slot, *self.blobs) if isinstance(slot, Slot)]
@@ -207,5 +245,5 @@ class Waiting(Record):
 
 
 Control = OpenJob | CloseJob | OpenFeed | OpenCluster | AdminRequest
-ToReceiver = Seek | Supply | Took | Why
-ToTrainer = Delivery | Ready | Broken | Notice | Full | Waiting
+ToReceiver = Seek | Supply | Took | Why | Count
+ToTrainer = Delivery | Ready | Broken | Notice | Full | Waiting | Counted

@@ -10,8 +10,10 @@ from msgspec.structs import astuple
 from stoker.logs import log
 from stoker.outputs.leases import Leases
 from stoker.receiver.gauges import Gauge, waited_seconds
+from stoker.receiver.scheduling.batch import add_tallies
 from stoker.reporting.bottleneck import CAUSES, READING_SECONDS, Bottleneck, Reading, Verdict
 from stoker_protocol.messages.tasks import Reuse
+from stoker_protocol.messages.windows import Tallies
 from stoker_protocol.system import machine
 from stoker_protocol.system.compiled_loops import HOW_TO_COMPILE
 
@@ -36,6 +38,8 @@ class Counters:
     key_seconds: float = 0.0
     unpack_seconds: float = 0.0
     local_executors: int | None = None  # None with a cluster
+    cure: str | None = None  # for waiting on the workers, if it has a better one than the usual
+    tallies: Tallies | None = None
     _reuse: Reuse = field(default_factory=Reuse)
     _earlier: Counter[int] = field(default_factory=Counter)  # the gauges of feeds that refresh() has replaced
     _bottleneck: Bottleneck = field(default_factory=Bottleneck)
@@ -108,6 +112,7 @@ class Counters:
             cause, cure = CAUSES[starved.limit]
             if starved.limit == "workers" and (limit := self._core_limit()):
                 cure = f"{limit}, use a cluster, or find what makes samples slow with `stoker profile`"
+            cure = self.cure if starved.limit == "workers" and self.cure else cure
             text = f"the trainer waits {starved.wait_share:.0%} of the time for {cause}: {cure}"
             log(logging.WARNING, self.name, text)
         self._advise_on_python_loops(reading)
@@ -119,6 +124,9 @@ class Counters:
         if text not in self._warned:
             self._warned.add(text)
             log(logging.WARNING, self.name, text)
+
+    def tally(self, tallies: Tallies) -> None:
+        self.tallies = add_tallies(self.tallies, tallies)
 
     def count_reuse(self, reuse: Reuse) -> None:
         self._reuse = Reuse.sum([self._reuse, reuse])

@@ -7,8 +7,10 @@ from stoker_protocol.arguments import show
 from stoker_protocol.determinism.sample_keys import keys_of
 from stoker_protocol.errors import AuthError, ClusterError, SampleError, SourceError, StokerError
 from stoker_protocol.faults import cause_of
+from stoker_protocol.files.description import shown
 from stoker_protocol.messages.orders import Order, Read, Recipe
 from stoker_protocol.messages.tasks import COLLATING, REOPENING, Broken, Fault, SourceInfo
+from stoker_protocol.messages.windows import Chore
 from stoker_protocol.packing import unpack
 
 
@@ -32,7 +34,7 @@ def index_of(fault: Fault, order: Order | None, recipe: Recipe, info: SourceInfo
 def sample_error(
     name: str, fault: Fault, index: Any, order: Order | None, original: BaseException | None
 ) -> SampleError:
-    text = f"{_sample(index, order)} of loader {show(name)} {fault.summary}"
+    text = f"{fault.origin or _sample(index, order)} of loader {show(name)} {fault.summary}"
     error = SampleError(_with_traceback(text, fault), index, fault.traceback)
     error.__cause__ = original or cause_of(fault)
     return error
@@ -49,6 +51,16 @@ def reason_for_wait(answer: Waiting | None, recipe: Recipe, info: SourceInfo | N
     order, where = answer.order, answer.where and f" on {answer.where}"
     if order is None:
         return "an executor: they are starting, or busy with other loaders' samples"
+    if isinstance(order, Chore):
+        file = order.window and order.window.block.file.path
+        doing = (
+            "the listing of its files"
+            if not order.window
+            else f"a window of {show(shown(file))}"
+            if file
+            else "a window"
+        )
+        return f"{doing}, which has been at one step for {answer.seconds:.0f} s{where}"
     sample = _sample(index_of(Fault("", row=max(answer.row, 0)), order, recipe, info), order)
     if answer.row == COLLATING:
         sample = f"the collate of the batch that starts at {sample}"

@@ -19,6 +19,7 @@ from stoker.torch.loader_factory import LoaderFactory
 from stoker.torch.state import Origin
 from stoker_protocol import arguments
 from stoker_protocol.sources import Cached
+from stoker_protocol.steps.description import plan_of
 
 _PICKLED = ("_cluster", "_device", "_place", "_restored", "_skip")
 _Sample = TypeVar("_Sample", covariant=True)
@@ -68,6 +69,10 @@ class DataLoader(data.DataLoader[_Sample]):  # type: ignore[misc]
         if isinstance(dataset, Cached):
             raise TypeError(
                 "a stoker.Cached needs stoker.Loader(..., to='torch'), whose workers last from epoch to epoch"
+            )
+        if (plan := plan_of(dataset)) and not plan.indexed:
+            raise TypeError(
+                "this stoker.Pipeline sets its own order, so it needs stoker.Loader(..., to='torch')"
             )
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         ours = {name: given.pop(name) for name in ("cluster", "device", "key")}

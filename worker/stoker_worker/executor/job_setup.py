@@ -107,7 +107,9 @@ def _with_origins_built(source: Any, *, restore: bool) -> Any:
 
     origins = {id(each.origin): each.origin for each in plan.sources}
     source = copy.copy(source)
-    source._plan = replace(plan, sources=tuple(replace(each, origin=built(id(each.origin))) for each in plan.sources))
+    source._plan = replace(
+        plan, sources=tuple(replace(each, origin=built(id(each.origin))) for each in plan.sources)
+    )
     return source
 
 

@@ -34,7 +34,9 @@ _LOOK_SECONDS = 0.002  # for new tasks, while calls are out
 class PipelineTasks:
     """`upcoming` gives the tasks that wait in this executor behind the running one."""
 
-    def __init__(self, prepared: Prepared, plan: Plan, status: memoryview, seeder: Callable[[], Seeder]) -> None:
+    def __init__(
+        self, prepared: Prepared, plan: Plan, status: memoryview, seeder: Callable[[], Seeder]
+    ) -> None:
         self.upcoming: Callable[[], list[Task]] = list
         self._prepared, self._plan, self._status, self._seeder = prepared, plan, status, seeder
         self._calls = Calls()
@@ -47,7 +49,10 @@ class PipelineTasks:
         self._epochs = [[epochs[id(owner)] for owner in each] for each in owners]
         self._told: dict[Epochs, int] = {}
         # Seeding costs more than a row that none of the user's code has a hand in.
-        self._seeds = plan.indexed or any(each.item_steps or not (each.window_steps or isinstance(each.origin, Files)) for each in plan.sources)
+        self._seeds = plan.indexed or any(
+            each.item_steps or not (each.window_steps or isinstance(each.origin, Files))
+            for each in plan.sources
+        )
 
     @contextlib.contextmanager
     def running(self, task: Task, done: Done) -> Iterator[None]:
@@ -117,7 +122,13 @@ class PipelineTasks:
     def _may_begin(self, task: Task) -> bool:
         order, running = task.order, self._task
         alike = (task.feed, order.lap) == (running.feed, running.order.lap) and task.parts is None
-        return alike and bool(task.overlap) and not (isinstance(order, Items) and (order.crash or order.fetch or not self.windows.has_all(order)))
+        return (
+            alike
+            and bool(task.overlap)
+            and not (
+                isinstance(order, Items) and (order.crash or order.fetch or not self.windows.has_all(order))
+            )
+        )
 
     def _begin(self, task: Task) -> TaskItems:
         def before(place: int, seed: int) -> None:
@@ -136,15 +147,22 @@ class PipelineTasks:
         if not isinstance(order, Items):
             seeds, load = seeds_of(task, info.kind), self._plan.sources[0].origin.__getitem__
             keys = keys_for(task, info, task)
-            return [Wanted(0, key, seeds("sample", order.start + row), load) for row, key in zip(rows, keys, strict=True)]
+            return [
+                Wanted(0, key, seeds("sample", order.start + row), load)
+                for row, key in zip(rows, keys, strict=True)
+            ]
         # Any that the store lacks are made now, since that would disturb the seeds of the items.
         for window in {order.picks[row][0] for row in rows if row not in order.given}:
             self.windows.items(order.windows[window])
         wanted = []
         for row in rows:
             window, item = order.windows[order.picks[row][0]], order.picks[row][1]
-            load = functools.partial(self._load, window, item - order.start - row, order.given.get(row), order.start + row)
-            wanted.append(Wanted(window.source, order.start + row, item_seed(window, item) if self._seeds else 0, load))
+            load = functools.partial(
+                self._load, window, item - order.start - row, order.given.get(row), order.start + row
+            )
+            wanted.append(
+                Wanted(window.source, order.start + row, item_seed(window, item) if self._seeds else 0, load)
+            )
         return wanted
 
     def _load(self, window: Window, shift: int, given: bytes | None, own: int, key: int) -> Any:

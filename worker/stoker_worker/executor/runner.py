@@ -101,7 +101,10 @@ class Runner:
             collating.advise_again()
         self._prepared.constants.begin_task(whole=task.stop - task.first == task.order.rows)
         try:
-            with sampling(self._sample_seed), self.pipeline.running(task, self._done) if self.pipeline else _NOTHING:
+            with (
+                sampling(self._sample_seed),
+                self.pipeline.running(task, self._done) if self.pipeline else _NOTHING,
+            ):
                 self._run()
         except (UsedUp, stopping.Stopped):
             raise
@@ -164,7 +167,9 @@ class Runner:
         self._lap = lap, self._task.recipe.seed
 
     def _sampling(self, writer: RowWriter | None = None, cached: CachedSamples | None = None) -> Sampling:
-        return Sampling(self._prepared, self.seeder, self._status, self._task, self._done, writer, cached, self.pipeline)
+        return Sampling(
+            self._prepared, self.seeder, self._status, self._task, self._done, writer, cached, self.pipeline
+        )
 
     def _sampled(self, get: Any = None) -> Sampling:
         task, writer, cached = self._task, None, None

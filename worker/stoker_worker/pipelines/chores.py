@@ -18,7 +18,9 @@ def run(chore: Chore, plan: Plan, windows: Windows, done: Done) -> None:
     if window is None:
         done.finding = Listing(list(_listed(plan)))
     elif chore.crash:
-        raise WindowFailed(Fault(chore.crash.summary, chore.crash.traceback, origin=windows.origin(window, chore.crash.row)))
+        raise WindowFailed(
+            Fault(chore.crash.summary, chore.crash.traceback, origin=windows.origin(window, chore.crash.row))
+        )
     elif chore.verb is Verb.COUNT:
         from stoker_protocol.files.blocks import count
 
@@ -26,7 +28,7 @@ def run(chore: Chore, plan: Plan, windows: Windows, done: Done) -> None:
             records = count(plan.sources[window.source].origin, window.block)
         except Exception as error:
             raise WindowFailed(fault_at(windows.origin(window), error), error.__cause__) from None
-        done.finding = Summary(records, None, 0, records, 0)
+        done.finding = windows.note(window, Summary(records, None, 0, 0, 0))
     else:
         kept = windows.read(window) if chore.verb is Verb.READ else windows.make(window, chore.read)
         done.finding, done.forgiven = kept.summary, kept.forgiven

@@ -23,9 +23,12 @@ class Wanted(NamedTuple):
 
 
 class TaskItems:
-    """A place is the number of a row within the task. `before(place, seed)` is called ahead of the user's code."""
+    """A place is the number of a row within the task. `before(place, seed)` is called ahead of the user's
+    code."""
 
-    def __init__(self, plan: Plan, wanted: list[Wanted], calls: Calls, before: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, plan: Plan, wanted: list[Wanted], calls: Calls, before: Callable[[int, int], None]
+    ) -> None:
         self._plan, self._wanted, self._calls = plan, wanted, calls
         self._given = -1  # the last place whose own item has been asked for
         self._seconds: dict[int, list[float]] = {}
@@ -42,7 +45,8 @@ class TaskItems:
         return [run.late_seed(item) for run, item in map(self._runs.__getitem__, range(len(self._wanted)))]
 
     def advance(self) -> list[tuple[int, "Future[Any]"]]:
-        """Runs the early steps as far as it can, and returns the calls that are still out, with their places."""
+        """Runs the early steps as far as it can, and returns the calls that are still out, with their
+        places."""
         awaited = []
         for each in list(self._early):
             run, places, steps = each
@@ -62,7 +66,9 @@ class TaskItems:
         wanted = self._wanted[place]
         token = draws.set(Draws(wanted.seed, 0))
         try:
-            return item_steps.run_alone(self._plan.sources[wanted.source].item_steps, wanted.load(key), self._calls)
+            return item_steps.run_alone(
+                self._plan.sources[wanted.source].item_steps, wanted.load(key), self._calls
+            )
         finally:
             draws.reset(token)
 
@@ -72,7 +78,11 @@ class TaskItems:
             source, seconds = self._plan.sources[number], self._seconds[number]
             first, *labels = source.labels()
             own = labels[len(labels) - len(seconds) + 1 :]
-            tallies[source.name] = {"items": items, first: seconds[0], **dict(zip(own, seconds[1:], strict=True))}
+            tallies[source.name] = {
+                "items": items,
+                first: seconds[0],
+                **dict(zip(own, seconds[1:], strict=True)),
+            }
         return tallies
 
     def cancel(self) -> None:
@@ -82,6 +92,10 @@ class TaskItems:
     def _add_run(self, source: int, places: list[int], before: Callable[[int, int], None]) -> None:
         steps, wanted = self._plan.sources[source].item_steps, [self._wanted[place] for place in places]
         seconds = self._seconds[source] = [0.0] * (1 + len(steps))
-        run = ItemRun(steps, lambda item: wanted[item].load(wanted[item].key), [each.seed for each in wanted], seconds)
+        run = ItemRun(
+            steps, lambda item: wanted[item].load(wanted[item].key), [each.seed for each in wanted], seconds
+        )
         self._runs.update({place: (run, item) for item, place in enumerate(places)})
-        self._early.append((run, places, run.early_steps(self._calls, lambda item, seed: before(places[item], seed))))
+        self._early.append(
+            (run, places, run.early_steps(self._calls, lambda item, seed: before(places[item], seed)))
+        )

@@ -83,6 +83,9 @@ class Windows:
         while self._readers:
             self._readers.popitem()[1].close()
 
+    def has(self, key: bytes) -> bool:
+        return key in self._held
+
     def has_all(self, order: Items) -> bool:
         return bool(order.given) or all(not each.key or each.key in self._held for each in order.windows)
 
@@ -114,10 +117,14 @@ class Windows:
         """As the beginning of a sentence."""
         name = self._plan.sources[window.source].name
         source = f"the source {show(name)}" if self._plan.schedule else "the source"
-        if record is not None:
+        if record is not None and record >= 0:
             with contextlib.suppress(Exception, WindowFailed):
                 return f"{self.records(window).where(record)} in {source}"
-        return f"{show(shown(window.block.file.path))} in {source}" if window.raw_key and record is not None else source
+        return (
+            f"{show(shown(window.block.file.path))} in {source}"
+            if window.raw_key and record is not None
+            else source
+        )
 
     def origin_of_item(self, window: Window, item: int) -> str:
         if window.key == window.raw_key:
@@ -136,7 +143,9 @@ class Windows:
 
         with contextlib.ExitStack() as undo, open(memfd.create("window", 0), "wb", _BUFFER_BYTES) as out:
             try:
-                reader = self._readers.pop(place(window.at), None) or BlockReader(source.origin, block, window.at)
+                reader = self._readers.pop(place(window.at), None) or BlockReader(
+                    source.origin, block, window.at
+                )
                 undo.callback(reader.close)
                 cut = reader.write_window(out, source.records, source.window_bytes)
             except Exception as error:
@@ -147,7 +156,9 @@ class Windows:
             if len(self._readers) > _OPEN_READERS:
                 self._readers.popitem(last=False)[1].close()
             self._status[ROW] = row
-            summary = Summary(cut.count, cut.following, cut.digest, cut.count, out.tell(), {"records": cut.count})
+            summary = Summary(
+                cut.count, cut.following, cut.digest, cut.count, out.tell(), {"records": cut.count}
+            )
             return self._keep(Kept(window.raw_key, b"", summary, []), out)
 
     def make(self, window: Window, read: Summary | None) -> Kept:
@@ -168,7 +179,9 @@ class Windows:
             fault = fault_at(self.origin(window, record), error)
             if not self.forgives:
                 raise WindowFailed(fault, error.__cause__ if isinstance(error, BadStep | BadFile) else error)
-            forgiven.append(fault if len(forgiven) < _FORGIVEN_IN_FULL else Fault(fault.summary, origin=fault.origin))
+            forgiven.append(
+                fault if len(forgiven) < _FORGIVEN_IN_FULL else Fault(fault.summary, origin=fault.origin)
+            )
 
         self._begin(window)
         run = WindowRun(source, window.seed, self._calls, at, failed)
@@ -182,6 +195,11 @@ class Windows:
             counts.update(zip(source.labels(), run.seconds, strict=False))
             summary = replace(read, items=items, size=out.tell(), counts=counts)
             return self._keep(Kept(window.key, window.raw_key, summary, forgiven), out)
+
+    def note(self, window: Window, summary: Summary) -> Summary:
+        """For the store, without any bytes."""
+        self._made[window.key] = Kept(window.key, b"", summary, []), None
+        return summary
 
     def _keep(self, kept: Kept, out: BinaryIO) -> Kept:
         out.flush()

@@ -331,5 +331,9 @@ def _with_room_behind(executors: list[_Executor], task: Task) -> _Executor | Non
             # Never behind a younger batch: if that one hangs, the older must still arrive.
             if last.feed == task.feed and last.number <= task.number and last.seconds is not None:
                 expected = max(last.seconds, task.seconds) * (count + 1)
-                best, fewest = (executor, count) if expected <= PIPELINE_SECONDS or count < task.overlap else (best, fewest)
+                best, fewest = (
+                    (executor, count)
+                    if expected <= PIPELINE_SECONDS or count < task.overlap
+                    else (best, fewest)
+                )
     return best

@@ -42,7 +42,11 @@ class WindowStore:
     """`run` gives a task to executors, `tell` reports to a feed, and `dropped` tells executors of a key."""
 
     def __init__(
-        self, memory: int, run: Callable[[Task], None], tell: Callable[[int, Report], None], dropped: Callable[[bytes], None]
+        self,
+        memory: int,
+        run: Callable[[Task], None],
+        tell: Callable[[int, Report], None],
+        dropped: Callable[[bytes], None],
     ) -> None:
         self.size = 0
         self.leases: dict[int, Lease] = {}  # by feed
@@ -114,7 +118,7 @@ class WindowStore:
     def _admit(self, task: Task) -> None:
         order = task.order
         needed = keys = _keys_of(task)
-        if isinstance(order, Chore) and order.window and not order.crash and order.verb is not Verb.COUNT:
+        if isinstance(order, Chore) and order.window and not order.crash:
             # What has been made tells all that reading it did.
             keys = [order.window.key] + [order.window.raw_key] * (order.verb is Verb.READ)
             if entry := next(filter(None, map(self._entries.get, keys)), None):
@@ -170,7 +174,8 @@ class WindowStore:
         return min(self._memory, max([lease.memory for lease in self.leases.values()], default=0))
 
     def _make_room(self) -> None:
-        """First go those that nobody here waits for. Running tasks may exceed the limit: credit bounds them."""
+        """First go those that nobody here waits for. Running tasks may exceed the limit: credit bounds
+        them."""
         if self.size <= (limit := self._limit):
             return
         needed = {key for keys in self._running.values() for key in keys}
@@ -201,6 +206,6 @@ def _keys_of(task: Task) -> list[bytes]:
         picked = {window for row, (window, _) in order.picks.items() if row not in order.given}
         return [] if task.parts is not None else list({order.windows[each].key for each in picked} - {b""})
     assert isinstance(order, Chore)
-    if order.window is None or order.verb is Verb.COUNT:
+    if order.window is None:
         return []
     return list(filter(None, [order.window.raw_key] + [order.window.key] * (order.verb is Verb.MAKE)))

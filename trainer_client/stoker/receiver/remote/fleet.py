@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 import time
 from collections import Counter
@@ -47,8 +48,9 @@ from stoker_protocol.system.loop import Loop
 _TICK_SECONDS = 0.25
 # A task that has been on this many workers as they died is taken to kill them.
 _MAX_DEATHS = 8
-# All ranks of a Cached use the same workers, up to this many, so that their memory adds up.
+# All ranks of a Cached or a pipeline use the same workers, up to this many, so that their memory adds up.
 _MOST_HOMES = 256
+_HOMES_SECONDS = 2.0
 
 
 AnyWorker = RemoteWorker | EmbeddedWorker
@@ -82,10 +84,13 @@ class Fleet:
         self._router = Router()
         self._ring = RingView(os.dup(file.fd))
         self._wait_reporter = WaitReporter(file.fd)
-        rank = 0 if settings.cached else settings.recipe.rank
+        self._homed = settings.cached or settings.windowed
+        self._first_ready_at = math.inf
+        intake.await_homes()
+        rank = 0 if self._homed else settings.recipe.rank
         self._placement = JobPlacement(loop, cluster, self, rank, self._open_feed, self._tell)
         self._placement.has_local = local is not None
-        if settings.cached:
+        if self._homed:
             self._placement.size = _MOST_HOMES
         self._cancelled: set[int] = set()  # tasks on direct workers
         self._deaths: Counter[int] = Counter()
@@ -182,7 +187,7 @@ class Fleet:
         placement.open_where_due()
         self._note_distance()
         if self._intake.has_homes:
-            self._intake.set_homes([*placement.homes(), *([self._local.home] if self._local else [])])
+            self._intake.set_homes(self._homes())
         self._judge()
 
     # As the owner of a feed on each worker.
@@ -289,6 +294,18 @@ class Fleet:
             self._intake.from_worker(ready, [])
         self.changed(None)
 
+    def _homes(self) -> list[str]:
+        homes = [*self._placement.homes(), *([self._local.home] if self._local else [])]
+        if not self._intake.has_windows:
+            return homes
+        # A window is needed now, so its home must be ready. But ranks that began with different homes would
+        # each have their own make it, so they give the workers a moment.
+        ready = [home for home in homes if self._router.serves(home)]
+        if len(ready) == len(homes):
+            self._first_ready_at = -math.inf
+        self._first_ready_at = min(self._first_ready_at, time.monotonic())
+        return ready if time.monotonic() - self._first_ready_at > _HOMES_SECONDS else []
+
     def _note_distance(self) -> None:
         jobs = {worker: job for worker, job in self._placement.jobs.items() if job.ready}
         round_trip = max([worker.round_trip for worker in jobs if not worker.quiet], default=0.0)
@@ -356,7 +373,7 @@ class Fleet:
         if self._over:
             return
         self._loop.later(_TICK_SECONDS, self._tick)
-        if not self._settings.cached:
+        if not self._homed:
             self._placement.resize(self._intake.workload, self._router.capacity()[0])
         self._cluster.review()
         self.changed(None)

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from stoker.receiver.scheduling.credit import Distance
 from stoker_protocol.messages.orders import Read
 from stoker_protocol.messages.tasks import Slot, Task
+from stoker_protocol.messages.windows import Chore, Items
 
 # The oldest task goes to a second worker once it has taken this long, and this many times its expected time.
 LATE_SECONDS = 1.0
@@ -91,7 +92,7 @@ class Router:
         self._depth = 1  # tasks for each executor
         self._turnaround = 0.0
         self._had = 0.0  # executors' seconds, in results that counted
-        self._making, self._collating = _Mean(), _Mean()
+        self._making, self._collating, self._chores = _Mean(), _Mean(), _Mean()
         self._newest = -1  # of the tasks that have been sent
 
     def add(self, handle: Hashable, executors: int, *, direct: bool, home: str = "") -> None:
@@ -143,6 +144,9 @@ class Router:
         ]
         return sum(sizes), max(sizes, default=0)
 
+    def serves(self, home: str) -> bool:
+        return home in self._named
+
     def owes(self, handle: Hashable) -> bool:
         worker = self._workers.get(handle)
         return worker is not None and any(worker in entry.workers for entry in self._entries.values())
@@ -159,7 +163,7 @@ class Router:
     def submit(self, task: Task) -> None:
         if task.seconds is not None:
             slow = task.seconds > _SLOW_SECONDS and not self.distance.matters(task.seconds)
-            self._depth = 1 if slow else self.distance.depth(task.seconds)
+            self._depth = (1 if slow else self.distance.depth(task.seconds)) + task.overlap
         self._entries[task.id] = _Entry(task)
         heapq.heappush(self._by_age, (task.number, task.first, task.id))
         self._queue(self._entries[task.id])
@@ -326,6 +330,8 @@ class Router:
         return replace(task, had=self._had, ahead=older * self._making.seconds)
 
     def _mean_for(self, task: Task) -> _Mean:
+        if isinstance(task.order, Chore):
+            return self._chores
         return self._making if task.parts is None else self._collating
 
     def _held_for(self, task: Task) -> dict[int, tuple[_Worker, int]]:
@@ -340,7 +346,7 @@ class Router:
             return
         task = entry.task
         expected = task.seconds if task.seconds is not None else self._mean_for(task).seconds or None
-        if expected is None or entry.workers[0].direct or isinstance(task.order, Read):
+        if expected is None or entry.workers[0].direct or _is_bound(task):
             return
         patience = max(LATE_SECONDS, LATE_FACTOR * expected, _TURNAROUND_FACTOR * self._turnaround)
         if now - entry.sent_at > patience and not self._held_for(task):
@@ -367,6 +373,11 @@ class Router:
     def _abandon(self, entry: _Entry, *, unsafe: bool, parts_lost: bool = False) -> None:
         del self._entries[entry.task.id]
         self._abandoned.append(Abandoned(entry.task.id, unsafe, parts_lost))
+
+
+def _is_bound(task: Task) -> bool:
+    """Another worker would have to replay a stream for it, or make its windows again."""
+    return isinstance(task.order, Read | Chore) or (isinstance(task.order, Items) and bool(task.home))
 
 
 def _has_large_loose_samples(task: Task) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from stoker.receiver.messages import Cursor
 from stoker_protocol.messages.orders import Order
 from stoker_protocol.messages.tasks import Done, Fault, Layout, Part, Reuse, Slot, Task
+from stoker_protocol.messages.windows import Tallies
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +28,7 @@ class Batch:
     collating: int | None = None  # the task
     forgiven: list[Fault] = field(default_factory=list)
     reuse: Reuse | None = None
+    tallies: Tallies | None = None
     ended: bool = False
     outcome: list[Done] | None = None  # the results that make the delivery
     gone: bool = False  # delivered or dropped
@@ -62,3 +64,13 @@ def part_of(task: Task, done: Done) -> Part:
         skipped = {fault.row for fault in done.forgiven}
         rows = tuple([row for row in rows if row not in skipped])
     return Part(task.first, task.stop, done.form, done.blob, rows)
+
+
+def add_tallies(total: Tallies | None, more: Tallies | None) -> Tallies | None:
+    """It changes `total`."""
+    for source, counts in (more or {}).items():
+        total = total or {}
+        own = total.setdefault(source, {})
+        for name, count in counts.items():
+            own[name] = own.get(name, 0) + count
+    return total

@@ -96,11 +96,11 @@ class Forecast:
     def _within_worker(self, segments: int) -> int:
         return segments if self.largest_worker == self.workers else min(segments, self.largest_worker)
 
-    def fit_window(self, tasks: int, size: int) -> None:
-        """For batches of so many tasks and bytes."""
+    def fit_window(self, tasks: int, size: int, overlap: int = 0) -> None:
+        """For batches of so many tasks and bytes, of which an executor works on `overlap` at once."""
         self.patience = _HELD_UP_SECONDS + size / _NEW_PAGES_A_SECOND
         if self._prefetch is None and self.row_seconds is not None:
-            busy = -(-3 * self.workers // (2 * tasks)) + 2
+            busy = -(-(3 + 2 * overlap) * self.workers // (2 * tasks)) + 2
             cheap = min(max(_CHEAP_BATCHES, 8 * self.workers), _CHEAP_BYTES // max(size, 1))
             in_transit = int(self.workers * self.distance.in_transit(self.task_seconds) / tasks)
             self.window = max(max(busy, cheap) + min(in_transit, MAX_WINDOW), self._widened)

@@ -11,8 +11,13 @@ from xxhash import xxh3_64_intdigest
 class Homes:
     def __init__(self) -> None:
         self.names: frozenset[str] = frozenset()
+        self.awaited = False  # its tasks run on a cluster
         self._encoded: list[tuple[bytes, str]] = []
         self._of_buckets: dict[int, str] = {}
+
+    @property
+    def settled(self) -> bool:
+        return bool(self.names) or not self.awaited
 
     def set(self, names: Iterable[str]) -> None:
         if (given := frozenset(names)) != self.names:

@@ -16,7 +16,7 @@ from stoker.receiver.scheduling.scheduler import Scheduler
 from stoker_protocol.determinism.buckets import buckets_of
 from stoker_protocol.determinism.seeds import derive
 from stoker_protocol.messages.orders import Order, segment_bounds
-from stoker_protocol.messages.tasks import Done, Form, SourceInfo, Task
+from stoker_protocol.messages.tasks import Form, SourceInfo
 from stoker_protocol.ring.allocator import Allocator
 
 # A shared batch gets a task for about so many bytes, since few large batches fit in the window.
@@ -37,7 +37,7 @@ class ReusingScheduler(Scheduler):
     def __init__(
         self, feed: int, settings: Settings, plan: Plan, ring: Allocator, info: SourceInfo, homes: Homes
     ) -> None:
-        super().__init__(feed, settings, plan, ring, splittable=not info.whole)
+        super().__init__(feed, settings, plan, ring, splittable=not (info.whole or info.unsplit))
         self._info = info
         self._homes = homes
         self._pieces: list[_Piece] = []  # of the last cut
@@ -89,13 +89,6 @@ class ReusingScheduler(Scheduler):
         if self._pieces[0].home and self.forecast.row_seconds is not None:
             self._depth = max(self._depth, _HOMED_DEPTH)
         super()._launch(batch)
-
-    def _decide(self, batch: Batch, results: list[tuple[Task, Done]]) -> None:
-        super()._decide(batch, results)
-        if results[0][0].rows:
-            fault = results[-1][1].fault
-            forgiven = [each for each in batch.forgiven if not fault or each.row < fault.row]
-            batch.forgiven = sorted(forgiven, key=lambda each: each.row)
 
 
 def _split(rows: list[int], count: int) -> list[tuple[int, ...]]:

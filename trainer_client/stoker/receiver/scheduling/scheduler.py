@@ -9,6 +9,7 @@ Space is reserved in batch order at admission, and a retried task keeps its spac
 task that was given it is still with the worker.
 """
 
+import functools
 import heapq
 import itertools
 from collections import deque
@@ -17,7 +18,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stoker.receiver.messages import Cursor, Delivery, Settings
-from stoker.receiver.scheduling.batch import Batch, part_of
+from stoker.receiver.scheduling.batch import Batch, add_tallies, part_of
 from stoker.receiver.scheduling.forecast import Forecast
 from stoker.receiver.scheduling.plans import Entry, Plan
 from stoker_protocol.messages.orders import Order, Read
@@ -37,7 +38,14 @@ class Workload(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, feed: int, settings: Settings, plan: Plan, ring: Allocator, *, splittable: bool
+        self,
+        feed: int,
+        settings: Settings,
+        plan: Plan,
+        ring: Allocator,
+        *,
+        splittable: bool,
+        in_flight: int = 0,
     ) -> None:
         self.forecast = Forecast(settings)
         self.run = 0  # none yet
@@ -48,6 +56,7 @@ class Scheduler:
         self._plan = plan
         self._ring = ring
         self._splittable = splittable
+        self._in_flight = in_flight
         self._largest_batch = settings.largest_batch
         self._number = self._first_lap = 0
         self._task_ids = itertools.count()
@@ -120,7 +129,10 @@ class Scheduler:
                 subject = f"starts a batch {'whose collate' if lost.row == COLLATING else 'that'} was"
             summary = f"{subject} running at {crashes} crashes. The last time, its executor {lost.how}"
             row = task.row_at(lost.row if lost.row >= 0 else task.first)
-            self.done(Done(task.id, fault=Fault(summary, lost.traceback, row=row)))
+            self._give_up(task, Fault(summary, lost.traceback, row=row))
+
+    def _give_up(self, task: Task, fault: Fault) -> None:
+        self.done(Done(task.id, fault=fault))
 
     def returned(self, task: int) -> None:
         self._back(task)
@@ -153,8 +165,11 @@ class Scheduler:
 
     @property
     def workload(self) -> Workload:
-        starved = bool(self._batches) and not self._untaken
-        return Workload(self.forecast.worked, self.forecast.task_seconds, starved)
+        return Workload(self.forecast.worked, self.forecast.task_seconds, self.starved)
+
+    @property
+    def starved(self) -> bool:
+        return bool(self._batches) and not self._untaken
 
     @property
     def stalled(self) -> bool:
@@ -271,7 +286,9 @@ class Scheduler:
             return False
         if forecast.row_seconds is None:
             self._unsized.append(batch)
-        forecast.fit_window(len(cut), size + inline)
+        # Enough that as many calls wait as are in flight.
+        overlap = 1 + -(-2 * self._in_flight * len(cut) // rows) if self._in_flight else 0
+        forecast.fit_window(len(cut), size + inline, overlap)
         self._inline += inline - batch.inline
         batch.inline, batch.layout = inline, layout
         batch.slot = self._reserve(batch, in_place) if in_place else None
@@ -281,7 +298,9 @@ class Scheduler:
             for (first, stop), spare in zip(cut, spares, strict=True)
         ]
         if (seconds := batch.tasks[0].seconds) is not None:
-            self._depth = forecast.distance.depth(seconds)
+            self._depth = forecast.distance.depth(seconds) + overlap
+        for task in batch.tasks if overlap else ():
+            task.overlap = overlap
         self._launch(batch)
         return True
 
@@ -328,7 +347,12 @@ class Scheduler:
             self._give_tasks(batch, order, must=True)
             return
         batch.forgiven = [fault for _, done in results for fault in done.forgiven]
+        if results[0][0].rows:  # scattered, and so neither in order nor all ahead of a fault
+            kept = [each for each in batch.forgiven if not last.fault or each.row < last.fault.row]
+            batch.forgiven = sorted(kept, key=lambda each: each.row)
         batch.ended = last.ended
+        if last.tallies:
+            batch.tallies = functools.reduce(add_tallies, [done.tallies for _, done in results], None)
         if last.reuse:
             batch.reuse = Reuse.sum([done.reuse for _, done in results])
         if last.fault or Form.BATCH in forms:
@@ -372,7 +396,9 @@ class Scheduler:
         return next((batch for batch in self._batches if batch.order and batch.outcome is not None), None)
 
     def _deliver(self, batch: Batch) -> None:
-        delivery = Delivery(self.run, batch.after, forgiven=batch.forgiven, reuse=batch.reuse)
+        delivery = Delivery(
+            self.run, batch.after, forgiven=batch.forgiven, reuse=batch.reuse, tallies=batch.tallies
+        )
         for done in batch.outcome or ():
             delivery.form, delivery.fault, delivery.first_item = done.form, done.fault, done.first_item
             delivery.count += done.count

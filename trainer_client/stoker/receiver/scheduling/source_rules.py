@@ -7,7 +7,7 @@ from stoker_protocol.messages.tasks import Kind, SourceInfo
 def objection(settings: Settings, info: SourceInfo) -> str | None:
     recipe, kind = settings.recipe, info.kind
     if kind is not Kind.INDEXED:
-        if recipe.shuffle:
+        if recipe.shuffle and kind is not Kind.PIPELINE:
             return "shuffle=True needs an indexed source, with __len__ and __getitem__"
         if settings.sampled:
             return "a sampler or batch_sampler needs an indexed source, with __getitem__"
@@ -16,6 +16,10 @@ def objection(settings: Settings, info: SourceInfo) -> str | None:
             f"shard is missing in a run of {settings.unsharded_ranks} ranks, so each would get the same "
             'samples. Pass shard="auto", or shard=(0, 1) if the source shards itself or every rank needs all'
         )
+    if info.pipeline and info.pipeline.schedule and not settings.has_steps:
+        return "a mix never ends, so the loader needs steps: a number of batches for each epoch, or math.inf"
+    if info.bucketed and recipe.batch_size is not None:
+        return "bucket makes whole batches, so the loader needs batch_size=None"
     if kind is Kind.STREAMS:
         if settings.share:
             return "share=True does not apply to a stream, which each loader reads for itself: use stoker.Map"
