@@ -169,8 +169,8 @@ class DiskCache:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"Stoker cannot write to the cache {self._root!r} ({error.strerror}), so it will download again "
-                "what is not there",
+                f"Stoker cannot write to the cache {self._root!r} ({error.strerror}), "
+                "so it will download again what is not there",
                 stacklevel=1,
             )
 

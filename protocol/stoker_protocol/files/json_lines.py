@@ -112,7 +112,10 @@ class LineRecords:
             raise BadFile(f"the line is not UTF-8, at its byte {error.start + 1}") from None
         except json.JSONDecodeError as error:
             cause = error.msg.removesuffix(" at")
-            raise BadFile(f"the line is not JSON: {cause} at character {error.pos + 1}") from None
+            hint = (
+                ", and each line must be one whole object" if error.doc[0] == "[" or error.doc == "{" else ""
+            )
+            raise BadFile(f"the line is not JSON ({cause} at character {error.pos + 1}){hint}") from None
         except (ValueError, RecursionError) as error:
             raise BadFile(f"the line cannot be parsed: {error}") from None
         if type(record) is not dict:

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 from stoker_protocol.files import local, stores
 from stoker_protocol.files.description import FORMATS, BadFile, Files, is_http, quoted, scheme_of, shown
@@ -114,13 +115,14 @@ def _matching(files: Files, pattern: str) -> list[Found]:
         found = {each.path: each for each in stores.matches(files, pattern)}
     else:
         found = _look_up(files, local.matches(pattern))
-    last = pattern.rpartition("/")[2]
-    open_ended = last.endswith("*")
+    open_ended = pattern.endswith("*")
+    asked_for = [part for part in pattern.split("/") if local.is_hidden(part)]
 
     def is_wanted(path: str) -> bool:
-        name = path.rpartition("/")[2]
-        hidden = name.startswith(".") or (open_ended and local.is_hidden(name))
-        return not hidden or local.is_hidden(last)
+        hidden = (
+            part for part in path.split("/") if (local.is_hidden(part) if open_ended else part[:1] == ".")
+        )
+        return all(any(part == each or fnmatchcase(part, each) for each in asked_for) for part in hidden)
 
     wanted = [each for each in found.values() if is_wanted(each.path)]
     paths = [each.path for each in wanted if not each.is_folder]

@@ -1,4 +1,4 @@
-"""Tries a store's request again after a passing error, and puts any other into words with no secret in them."""
+"""Tries a request again after a passing error, and puts any other into words that hold no secret."""
 
 import random
 import re

@@ -47,8 +47,7 @@ def matches(files: Files, pattern: str) -> list[Found]:
         return {}
 
     root = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
-    found = _found_below(files, root, attempted(pattern, request))
-    return [each for each in found if "/." not in each.path[len(root) :] or "/." in pattern[len(root) :]]
+    return _found_below(files, root, attempted(pattern, request))
 
 
 def read(files: Files, file: File, start: int, stop: int, *, once: bool = False) -> bytes:

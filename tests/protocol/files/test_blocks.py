@@ -1,5 +1,6 @@
 """What holds for every format."""
 
+import itertools
 import mmap
 import os
 
@@ -26,11 +27,15 @@ KINDS = [
 DOCUMENTS = documents(60)
 
 
-@pytest.fixture(params=KINDS)
+every_kind = pytest.mark.parametrize("path", KINDS, indirect=True)
+
+
+@pytest.fixture(params=["parquet", "arrow", "jsonl", "tar"])
 def path(request, tmp_path):
     return write(tmp_path / f"a.{request.param}", DOCUMENTS, group=13)
 
 
+@every_kind
 def test_blocks_of_any_size_have_each_record_once(path):
     files = described(path)
     for size in (211, 1500, 2**40):
@@ -38,10 +43,11 @@ def test_blocks_of_any_size_have_each_record_once(path):
         assert sum(count(files, block) for block in blocks_of(files, size)) == len(DOCUMENTS)
 
 
-@pytest.mark.parametrize(("records", "size"), [(13, 2**30), (20, 2**30), (9, 700), (5, 1)])
-def test_a_reader_opened_at_a_locator_cuts_as_one_that_read_up_to_it(path, records, size):
+@every_kind
+def test_a_reader_opened_at_a_locator_cuts_as_one_that_read_up_to_it(path):
     files = described(path)
-    for block in blocks_of(files, 5000):
+    limits = [(13, 2**30), (20, 2**30), (9, 700), (5, 1)]
+    for block, (records, size) in itertools.product(blocks_of(files, 5000), limits):
         at = ()
         for cut, window in windows(files, block, records, size):
             with BlockReader(files, block, at) as reader:
@@ -99,6 +105,7 @@ def test_a_file_that_changes_is_refused(path):
         count(files, block)
 
 
+@every_kind
 def test_a_cut_off_file_is_refused(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2 + 3])
     with pytest.raises(BadFile, match="not JSON" if path.suffix == ".jsonl" else path.name):

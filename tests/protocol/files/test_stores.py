@@ -38,14 +38,16 @@ def test_a_served_file_is_cut_as_a_local_one(server, kind):
             assert [cut for cut, _ in windows(url, block, 70, at=cuts[0].following)] == cuts[1:]
 
 
-def test_parquet_costs_its_footer_and_its_selected_chunks(server):
+def test_parquet_costs_its_footer_and_its_selected_chunks(server, monkeypatch):
+    monkeypatch.setattr(remote, "PIECE_BYTES", 64 << 10)
     records = noise(400, "a", "b", "c", "d")
     url = served(server, "a.parquet", records)
     files = described(url, columns=["a", "c"])
     assert count(files, *blocks_of(files)) == 400
-    assert len(server.gets) == 1
+    (footer,) = server.gets
     server.requests.clear()
     assert read(url, columns=["a", "c"]) == [{"a": each["a"], "c": each["c"]} for each in records]
+    assert footer.stop - footer.start == 64 << 10
     metadata = pq.read_metadata(server.folder / "a.parquet")
     chunks = [metadata.row_group(group).column(column) for group in range(4) for column in (0, 2)]
     assert server.bytes_sent == sum(chunk.total_compressed_size for chunk in chunks)
@@ -90,7 +92,7 @@ def test_sizes_are_asked_for_side_by_side(server):
 
 @pytest.mark.parametrize("kind", ["parquet", "jsonl"])
 def test_passing_errors_are_tried_again(server, kind):
-    server.faults.extend([500, "short", 429, None, "reset", None, 503, "short"])
+    server.faults.extend([500, "short", 429, None, "reset", 503, "short"])
     assert as_documents(read(served(server, f"a.{kind}"))) == DOCUMENTS
     assert not server.faults
 
@@ -145,12 +147,13 @@ def test_a_server_without_ranges_gives_the_right_bytes_or_an_error(server, monke
         read(url)
 
 
-def test_an_object_that_changes_under_its_reader_is_refused(server):
-    files = described(served(server, "a.tar"))
+@pytest.mark.parametrize("name", ["a.tar", "a.parquet", "a.arrow"])
+def test_an_object_that_changes_under_its_reader_is_refused(server, name):
+    files = described(served(server, name, noise(300, "bin"), group=20))
     (block,) = blocks_of(files)
     with BlockReader(files, block, ()) as reader:
-        os.utime(server.folder / "a.tar", (1, 1))
-        with pytest.raises(BadFile, match=r"a\.tar' has changed"):
+        os.utime(server.folder / name, (1, 1))
+        with pytest.raises(BadFile, match=f"^'{server.url}/{name}' has changed"):
             next_window(reader, files, block)
 
 
