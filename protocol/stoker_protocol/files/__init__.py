@@ -3,5 +3,5 @@
 Other folders use `description`, `listing`, `blocks` and `records`, and `connections.disconnect`. None of
 those imports pyarrow or fsspec before a file needs it.
 
-It may import `messages`, `arguments`, `arrays` and `plain_types`.
+It may import `messages`, `arguments`, `arrays`, `limits` and `plain_types`.
 """

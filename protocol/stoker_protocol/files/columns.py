@@ -85,6 +85,29 @@ def add_to_digest(array: Any, digest: xxhash.xxh3_64) -> None:
             add_to_digest(_items(array)[1], digest)
 
 
+def narrowed(array: Any) -> tuple[Any, str | None]:
+    """Lists of integers in fewer bytes where they fit, as tokens do, and then the dtype that they had."""
+    if types.is_large_list(array.type) and types.is_integer(array.type.value_type) and not array.null_count:
+        offsets, items = _items(array)
+        if len(items) and not items.null_count:
+            numbers = _numbers(items)
+            highest = int(numbers.view(f"u{numbers.itemsize}").max())  # which is huge if any is negative
+            for width in (2, 4):
+                if width < numbers.itemsize and highest < 1 << 8 * width:
+                    lists = pa.LargeListArray.from_arrays(
+                        _wrapped(offsets), _wrapped(numbers.astype(f"u{width}"))
+                    )
+                    return lists, numbers.dtype.str
+    return array, None
+
+
+def widening_getter(array: Any, dtype: str) -> Getter:
+    """For what `narrowed` made."""
+    offsets, items = _items(array)
+    ends, numbers, wide = offsets.data, _numbers(items), np.dtype(dtype)
+    return lambda index: numbers[ends[index] : ends[index + 1]].astype(wide)
+
+
 def getter(array: Any) -> Getter:
     """Gives a value by its index, as an object that does not refer to the array's memory."""
     if array.null_count == len(array):
@@ -180,6 +203,12 @@ def _numbers(array: Any) -> Array:
         return _bits(array, 1)
     letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
     return _view(array, f"{letter}{kind.byte_width}")
+
+
+def _wrapped(numbers: Array) -> Any:
+    return pa.Array.from_buffers(
+        pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, pa.py_buffer(numbers)]
+    )
 
 
 def _view(array: Any, dtype: str, extra: int = 0) -> Array:

@@ -127,7 +127,7 @@ def _options(options: Any) -> dict[str, Any]:
 
 
 def _cache(cache: Any) -> tuple[str | None, int]:
-    limit = DEFAULT_CACHE_BYTES
+    limit: Any = DEFAULT_CACHE_BYTES
     if cache is None:
         return None, limit
     if isinstance(cache, tuple | list) and len(cache) == 2:

@@ -49,7 +49,8 @@ class LineCutter:
             refuse_compressed(self._line, file)
 
     def write(self, out: BinaryIO, records: int, size: int) -> tuple[Cut, Any]:
-        digest, ends, places = xxhash.xxh3_64(), [0], []
+        digest, ends = xxhash.xxh3_64(), [0]
+        places: list[tuple[int, int]] = []
         while line := self._line:
             if len(places) >= records or (places and ends[-1] >= size):
                 break

@@ -74,14 +74,17 @@ class TableCutter(ABC):
             self._left = (batch.slice(rows), sizes[rows:]) if rows < len(sizes) else None
             self._passed(rows)
         digest = xxhash.xxh3_64()
+        dtypes: tuple[str | None, ...] = ()
         if parts:
             window = pa.concat_batches(parts) if len(parts) > 1 else parts[0]
             parts.clear()
             for column in window.columns:
                 columns.add_to_digest(column, digest)
-            with pa.ipc.new_stream(out, self._schema) as writer:
+            arrays, dtypes = zip(*map(columns.narrowed, window.columns), strict=True)
+            window = pa.RecordBatch.from_arrays(list(arrays), self._names)
+            with pa.ipc.new_stream(out, window.schema) as writer:
                 writer.write_batch(window)
-        return Cut(count, self._locator(), digest.intdigest()), (count, *first)
+        return Cut(count, self._locator(), digest.intdigest()), (count, *first, dtypes)
 
     def _measured(self, batch: Any) -> tuple[Any, Array]:
         arrays = [batch.column(field.name).cast(field.type) for field in self._schema]
@@ -107,12 +110,15 @@ class TableCutter(ABC):
 
 class TableRecords:
     def __init__(self, payload: memoryview, index: Any, files: Files, block: Block) -> None:
-        count, self._first, self._batch = index
+        count, self._first, self._batch, dtypes = index
         self._rows, self._path = range(count), block.file.path
         self._getters: list[tuple[str, columns.Getter]] = []
         if count:
             batch = pa.ipc.open_stream(pa.py_buffer(payload)).read_next_batch()
-            self._getters = list(zip(batch.schema.names, map(columns.getter, batch.columns), strict=True))
+            self._getters = [
+                (name, columns.widening_getter(array, dtype) if dtype else columns.getter(array))
+                for name, array, dtype in zip(batch.schema.names, batch.columns, dtypes, strict=True)
+            ]
 
     def __len__(self) -> int:
         return len(self._rows)

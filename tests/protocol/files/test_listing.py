@@ -10,7 +10,8 @@ from stoker_protocol.files.listing import list_files
 NAMES = """
 a/08.tar a/09.tar a/10.TAR a/10.tar a/_SUCCESS a/.11.tar a/notes.txt a/deep/1.jsonl.gz a/_temporary/1.tar
 b[1]/x.pq b[1]/{1..2}.pq b1/y.pq c/part-0 c/part-1 c/_SUCCESS
-hf/dataset_dict.json hf/train/state.json hf/train/dataset_info.json hf/train/data-0.arrow hf/train/cache-1.arrow
+hf/dataset_dict.json hf/train/state.json hf/train/dataset_info.json
+hf/train/data-0.arrow hf/train/cache-1.arrow
 """.split()  # noqa: SIM905
 
 

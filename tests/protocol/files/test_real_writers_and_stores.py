@@ -70,7 +70,8 @@ with s3_bucket(pathlib.Path()) as (options, client):
 
     client.put_object(Bucket="corpus", Key="web/", Body=b"")
     assert fsspec.filesystem("s3", **options).cat("corpus/web/0000.parquet")
-    for paths in ("web", "web/", "web/*.parquet", "**/*.parquet", "web/{0000..0002}.parquet", "many/{0000..0099}.tar"):
+    patterns = "web/*.parquet", "**/*.parquet", "web/{0000..0002}.parquet", "many/{0000..0099}.tar"
+    for paths in ("web", "web/", *patterns):
         assert is_whole(paths), paths
     if not (child := os.fork()):
         os._exit(not is_whole("web"))
@@ -152,7 +153,7 @@ class Azure(Bucket):
         items = "".join(
             [*map(self.item, names), *(f"<BlobPrefix><Name>{each}</Name></BlobPrefix>" for each in folders)]
         )
-        content = f'<EnumerationResults ContainerName="corpus"><Blobs>{items}</Blobs><NextMarker/></EnumerationResults>'
+        content = f"<EnumerationResults><Blobs>{items}</Blobs><NextMarker/></EnumerationResults>"
         self.answer(200, {"Content-Type": "application/xml"}, content.encode())
 
     def item(self, name):

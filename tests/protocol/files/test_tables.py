@@ -70,6 +70,14 @@ def test_the_cut_does_not_depend_on_how_the_rows_are_stored(tmp_path, table):
     assert found[0] == found[1] == found[2]
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_integers_on_both_sides_of_each_width_keep_their_values_and_dtype(tmp_path, dtype):
+    values = [value for value in (-1, 2**16 - 1, 2**16, 2**32 - 1, 2**32) if value <= np.iinfo(dtype).max]
+    files = described(write(tmp_path / "a.parquet", [{"a": np.array([0, value], dtype)} for value in values]))
+    found = [window[0]["a"] for _, window in windows(files, *blocks_of(files), 1)]
+    assert [(each.dtype, each.tolist()) for each in found] == [(dtype, [0, value]) for value in values]
+
+
 def test_a_row_is_named_by_its_number_in_the_file(tmp_path):
     for kind in KINDS[:2]:
         files = described(write(tmp_path / f"a.{kind}", documents(50), group=7))
