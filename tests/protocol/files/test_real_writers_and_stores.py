@@ -153,7 +153,7 @@ class Azure(Bucket):
         items = "".join(
             [*map(self.item, names), *(f"<BlobPrefix><Name>{each}</Name></BlobPrefix>" for each in folders)]
         )
-        content = f"<EnumerationResults><Blobs>{items}</Blobs><NextMarker/></EnumerationResults>"
+        content = f'<EnumerationResults ContainerName="corpus"><Blobs>{items}</Blobs></EnumerationResults>'
         self.answer(200, {"Content-Type": "application/xml"}, content.encode())
 
     def item(self, name):
