@@ -49,7 +49,8 @@ class LineCutter:
             refuse_compressed(self._line, file)
 
     def write(self, out: BinaryIO, records: int, size: int) -> tuple[Cut, Any]:
-        digest, ends, places = xxhash.xxh3_64(), [0], []
+        digest, ends = xxhash.xxh3_64(), [0]
+        places: list[tuple[int, int]] = []
         while line := self._line:
             if len(places) >= records or (places and ends[-1] >= size):
                 break
@@ -112,7 +113,10 @@ class LineRecords:
             raise BadFile(f"the line is not UTF-8, at its byte {error.start + 1}") from None
         except json.JSONDecodeError as error:
             cause = error.msg.removesuffix(" at")
-            raise BadFile(f"the line is not JSON: {cause} at character {error.pos + 1}") from None
+            hint = (
+                ", and each line must be one whole object" if error.doc[0] == "[" or error.doc == "{" else ""
+            )
+            raise BadFile(f"the line is not JSON ({cause} at character {error.pos + 1}){hint}") from None
         except (ValueError, RecursionError) as error:
             raise BadFile(f"the line cannot be parsed: {error}") from None
         if type(record) is not dict:
