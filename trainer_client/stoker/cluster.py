@@ -68,8 +68,8 @@ def connect(
     """Returns once one worker has answered. docs/cluster.md has the details.
 
     Args:
-        address: `tcp://host:port[,host:port]`, `dns://name:port`, `k8s://namespace/service` or `ipc://path`;
-            else `STOKER_ADDRESS`.
+        address: `tcp://host:port[,host:port]`, `dns://name:port`, `k8s://namespace/service`, `ipc://path`
+            or `node`; else `STOKER_ADDRESS`.
         token: By default `STOKER_TOKEN`, or the content of the file `STOKER_TOKEN_FILE`.
         transport: How batches travel between machines; see docs/transports.md.
         encrypt: Encrypt batches too, and not only code and control.

@@ -9,7 +9,8 @@ from stoker_protocol.arguments import show
 POD_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"  # its token and its certificate authority
 _HOST_PORT = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.*-]{1,253})):(\d{1,5})", re.ASCII)
 _SERVICE = re.compile("/".join(2 * ["([a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?)"]))
-_FORMS = "tcp://host:port[,host:port], dns://name:port, k8s://namespace/service or ipc://path"
+_FORMS = 'tcp://host:port[,host:port], dns://name:port, k8s://namespace/service, ipc://path or "node"'
+NODE = "node"  # the worker that the trainers of this machine start and share
 
 
 class Endpoint(NamedTuple):
@@ -66,6 +67,8 @@ def parse(name: str, text: object, *, listening: bool = False) -> Address:
     """`name` is the argument to blame."""
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a string such as {_FORMS}, not {show(text)}")
+    if text.strip() == NODE and not listening:
+        return Address(NODE, ())
     scheme, _, rest = text.strip().partition("://")
     if scheme == "ipc" and rest and "\0" not in rest:
         path = os.path.abspath(rest)

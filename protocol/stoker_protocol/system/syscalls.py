@@ -15,6 +15,7 @@ _ADDRESS_BYTES = 128
 # For a C library that lacks the function too, as glibc before 2.27 does.
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 _PIDFD_OPEN = 434  # on all of them
+_SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "ppc64le": 261}
 
 
 def memfd_create(name: str) -> int:
@@ -31,6 +32,12 @@ def pidfd_open(pid: int) -> int:
 def name_thread(name: str) -> None:
     """For `ps` and `top`. The main thread's name is its process's."""
     libc.prctl(_PR_SET_NAME, name.encode())
+
+
+def reset_memory_policy() -> None:
+    """Undoes `numactl --membind` and its like, where the kernel allows that."""
+    if number := _SET_MEMPOLICY.get(os.uname().machine):
+        libc.syscall(number, 0, None, ctypes.c_ulong(0))
 
 
 def eventfd() -> int:

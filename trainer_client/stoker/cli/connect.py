@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         if args.address is None:
             raise ValueError("ADDRESS is missing, and STOKER_ADDRESS is not set")
         given = {"encrypt": args.encrypt, "timeout": args.timeout, "outage_timeout": args.timeout}
-        options = check_cluster("ADDRESS", args.address, transport=args.transport, **given)
+        options = check_cluster("ADDRESS", args.address, transport=args.transport, only_looking=True, **given)
     except ValueError as error:
         args.parser.error(str(error))
     with Cluster(options) as cluster:

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         if not (address := args.address or os.environ.get("STOKER_ADDRESS")):
             raise ValueError("ADDRESS is missing, and STOKER_ADDRESS is not set")
         interval = min(arguments.seconds("--interval", args.interval), 1e6)
-        options = check_cluster("ADDRESS", address, timeout=_DIAL_SECONDS)
+        options = check_cluster("ADDRESS", address, timeout=_DIAL_SECONDS, only_looking=True)
     except ValueError as error:
         args.parser.error(str(error))
     with Cluster(options) as cluster:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from stoker.launch import node_worker
 from stoker.receiver.messages import ClusterSettings
 from stoker_protocol import arguments
 from stoker_protocol.arguments import show
@@ -25,7 +26,7 @@ class ClusterOptions(NamedTuple):
         """The same cluster with only the workers at these addresses, and with no module to ship."""
         scheme = workers[0].partition("://")[0]
         address = f"{scheme}://" + ",".join(worker.partition("://")[2] for worker in workers)
-        return ClusterOptions(replace(self.settings, address=address, **settings), ())
+        return ClusterOptions(replace(self.settings, address=address, node=None, **settings), ())
 
 
 def check_cluster(
@@ -38,8 +39,12 @@ def check_cluster(
     ship: Iterable[str] = (),
     timeout: float = 60,
     outage_timeout: float = 900,
+    only_looking: bool = False,
 ) -> ClusterOptions:
-    """Checks `connect`'s arguments. `name` is what the address was called."""
+    """Checks `connect`'s arguments. `name` is what the address was called.
+
+    With `only_looking`, "node" stands for the workers that are running, and starts none.
+    """
     scheme, endpoints = addresses.parse(name, address)
     if isinstance(ship, str) or not isinstance(ship, Iterable):
         raise TypeError(f"ship must be a list of module names, not {show(ship)}")
@@ -47,15 +52,18 @@ def check_cluster(
     if missing := [module for module in modules if not user_code.exists(module)]:
         raise ValueError(f"ship names {show(missing[0])}, which cannot be imported here")
     data_threads.asked()
-    service = addresses.service_of(address)
+    service, on_node = addresses.service_of(address), scheme == addresses.NODE
     settings = ClusterSettings(
         address=str(endpoints[0]) if scheme == "ipc" else address.strip(),
         encrypt=arguments.flag("encrypt", encrypt),
         timeout=arguments.seconds("timeout", timeout),
         outage_timeout=arguments.seconds("outage_timeout", outage_timeout, zero=True),
-        tokens=auth.tokens(token),
-        transport=_checked_transport(transport, scheme, encrypt),
+        tokens=() if on_node else auth.tokens(token),
+        transport=_checked_transport(transport, "ipc" if on_node else scheme, encrypt),
     )
+    if on_node:
+        worker = node_worker.to_look_at() if only_looking else node_worker.for_this_process()
+        return ClusterOptions(replace(settings, node=worker), modules)
     if scheme != "ipc" and not settings.tokens:
         raise AuthError(
             f"the cluster {address} needs its token: pass token=, or set STOKER_TOKEN or STOKER_TOKEN_FILE"

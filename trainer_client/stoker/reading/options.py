@@ -134,7 +134,7 @@ class Options:
     @property
     def transport(self) -> str:
         """Until a worker has the job."""
-        if not self.cluster or self.cluster.settings.address.startswith("ipc:"):
+        if not self.cluster or self.cluster.settings.address.startswith(("ipc:", "node")):
             return "shm"
         return "ucx" if self.cluster.settings.transport == "ucx" else "zmq"
 

@@ -30,8 +30,5 @@ def _why_alone(options: Options) -> str | None:
     if options.start == "fork" and options.key is None:
         return 'under start="fork" each loader has a job of its own. Give them one key'
     if sum(not reader.closed for reader in list(_embedded)) < 2:
-        return (
-            "no other loader of this process has it. To share between processes, start "
-            "`stoker worker --listen ipc:///tmp/stoker` and give each that address as its cluster"
-        )
+        return 'no other loader of this process has it. To share between processes, give each cluster="node"'
     return None

@@ -75,6 +75,19 @@ class CloseJob(Record):
     job: int
 
 
+class NodeWorker(Struct, array_like=True, frozen=True, gc=False):
+    """The worker of `cluster="node"`, and how to start it. Without a name, all that run in the folder."""
+
+    folder: str
+    name: str = ""
+    command: tuple[bytes, ...] = ()
+    cwd: bytes = b""
+    variables: tuple[tuple[bytes, bytes], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"NodeWorker({self.folder!r}, {self.name!r})"  # variables may be secrets
+
+
 class ClusterSettings(Struct, array_like=True, frozen=True, gc=False):
     address: str
     tokens: tuple[str, ...]
@@ -82,6 +95,7 @@ class ClusterSettings(Struct, array_like=True, frozen=True, gc=False):
     timeout: float
     outage_timeout: float
     transport: str = "auto"
+    node: NodeWorker | None = None
 
     def __repr__(self) -> str:
         return f"ClusterSettings({self.address!r})"  # without the tokens

@@ -27,15 +27,17 @@ class IpcListener:
         _remove_if_stale(endpoint.host)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
         self._socket.bind(endpoint.host)
+        self._file = os.lstat(endpoint.host)
         os.chmod(endpoint.host, 0o666 if tokens else 0o600)
         self._socket.listen(128)
         loop.watch(self._socket.fileno(), self._accept)
 
     def close(self) -> None:
         self._loop.forget(self._socket.fileno())
-        self._socket.close()
         with contextlib.suppress(OSError):
-            os.unlink(self.endpoint.host)
+            if os.path.samestat(self._file, os.lstat(self.endpoint.host)):  # or else it is a successor's
+                os.unlink(self.endpoint.host)
+        self._socket.close()
 
     def _accept(self, events: int) -> None:
         with contextlib.suppress(OSError):

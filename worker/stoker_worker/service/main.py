@@ -91,6 +91,25 @@ class Service:
         while sessions:
             sessions[-1].close("the worker is stopping")
 
+    @property
+    def has_trainers(self) -> bool:
+        return bool(self._worker.sessions)
+
+    def later(self, seconds: float, action: Callable[[], None]) -> None:
+        self._loop.later(seconds, action)
+
+    def drain(self, **why: str) -> None:
+        """`why` is for the log."""
+        if self._worker.draining:
+            return
+        self._worker.draining = True
+        self._stop_at = time.monotonic() + self._config.drain_seconds
+        if self._health:
+            self._health.not_ready = "draining"
+        log("draining", "info", **why)
+        for session in self._worker.sessions:
+            session.drain()
+
     def _serve_until(self, done: Callable[[], bool]) -> None:
         """A fault in serving one trainer must not cost the others their warm jobs."""
         while True:
@@ -162,21 +181,14 @@ class Service:
             signal.SIGUSR2,
         ):  # Slurm sends those to a trainer's whole job
             signal.signal(number, lambda *_: None)
-        self._loop.watch(reader, lambda _: self._drain(os.read(reader, 1)[0]))
+        self._loop.watch(reader, lambda _: self._on_signal(os.read(reader, 1)[0]))
 
-    def _drain(self, number: int) -> None:
+    def _on_signal(self, number: int) -> None:
         if number not in _DRAINING:
             return
         if self._worker.draining:
             self._stop_at = 0.0
-            return
-        self._worker.draining = True
-        self._stop_at = time.monotonic() + self._config.drain_seconds
-        if self._health:
-            self._health.not_ready = "draining"
-        log("draining", signal=signal.Signals(number).name)
-        for session in self._worker.sessions:
-            session.drain()
+        self.drain(signal=signal.Signals(number).name)
 
 
 def serve(config: Config) -> None:

@@ -8,6 +8,7 @@ from typing import Protocol
 from stoker.receiver.messages import ClusterSettings
 from stoker.receiver.remote.discovery.base import Finder, Finding
 from stoker.receiver.remote.discovery.dns import DnsFinder
+from stoker.receiver.remote.discovery.node import NodeFinder, RunningFinder
 from stoker.receiver.remote.ranking import Ranking
 from stoker.receiver.remote.remote_worker import RemoteWorker
 from stoker.receiver.remote.transports.base import Problem
@@ -40,7 +41,10 @@ def subset(endpoints: list[Endpoint], salt: str, size: int) -> list[Endpoint]:
     return endpoints if len(endpoints) <= size else _ranking(salt).best(endpoints, size)
 
 
-def _finder_for(address: str) -> Finder | None:
+def _finder_for(settings: ClusterSettings) -> Finder | None:
+    if node := settings.node:
+        return NodeFinder(node) if node.name else RunningFinder(node.folder)
+    address = settings.address
     if service := addresses.service_of(address):
         from stoker.receiver.remote.discovery.k8s import K8sFinder
 
@@ -56,7 +60,7 @@ class WorkerSet:
         self.users: list[WorkerSetUser] = []
         self.ever_up = False
         self._loop = loop
-        self._finder = _finder_for(settings.address)
+        self._finder = _finder_for(settings)
         self.endpoints = [] if self._finder else list(addresses.parse("address", settings.address).endpoints)
         self._names: dict[Endpoint, str] = {}
         self._unresolved: Problem | None = None
@@ -122,6 +126,8 @@ class WorkerSet:
         self.ever_up = self.ever_up or bool(worker and worker.welcome)
         if worker:
             self._note_if_unreached(worker)
+            if worker.problem and worker.endpoint in self.endpoints and isinstance(self._finder, NodeFinder):
+                self._finder.look_again()
         for user in list(self.users):
             if user in self.users:
                 user.changed(worker)

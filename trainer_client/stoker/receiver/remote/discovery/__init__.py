@@ -1,1 +1,4 @@
-"""In the receiver: finds a cluster's workers, by DNS or Kubernetes. It may import `transports.base`."""
+"""In the receiver: finds a cluster's workers, by DNS, by Kubernetes or on this machine.
+
+It may import `transports.base` and the receiver's `messages`.
+"""
