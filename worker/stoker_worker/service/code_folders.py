@@ -14,12 +14,7 @@ _JUST_MADE_SECONDS = 10
 
 class CodeFolders:
     def __init__(self) -> None:
-        for stale in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-            with contextlib.suppress(OSError):
-                found = stale.lstat()
-                if found.st_uid == os.geteuid() and time.time() - found.st_mtime > _JUST_MADE_SECONDS:
-                    os.close(_lock(stale))
-                    shutil.rmtree(stale)
+        remove_stale()
         self._root, self._held = _new_root()
 
     def make(self, job: int) -> Path:
@@ -36,6 +31,15 @@ class CodeFolders:
     def close(self) -> None:
         shutil.rmtree(self._root, ignore_errors=True)
         os.close(self._held)
+
+
+def remove_stale() -> None:
+    for stale in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            found = stale.lstat()
+            if found.st_uid == os.geteuid() and time.time() - found.st_mtime > _JUST_MADE_SECONDS:
+                os.close(_lock(stale))
+                shutil.rmtree(stale)
 
 
 def _new_root() -> tuple[Path, int]:

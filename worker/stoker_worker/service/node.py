@@ -16,6 +16,7 @@ from stoker_protocol.net import node_files
 from stoker_protocol.net.addresses import Endpoint
 from stoker_protocol.system import compiled_loops, machine, syscalls
 from stoker_worker.process import priority
+from stoker_worker.service import code_folders
 from stoker_worker.service.log import logged
 from stoker_worker.service.main import Config, Service
 
@@ -46,6 +47,7 @@ def serve(socket_path: str, log_fd: int, idle_seconds: float) -> None:
     )
     path = Path(socket_path)
     with contextlib.ExitStack() as closing:
+        closing.callback(code_folders.remove_stale)
         closing.callback(node_files.remove_stale, path.parent)
         closing.callback(node_files.remove, path, log_fd)
         try:

@@ -61,6 +61,9 @@ def test_it_starts_serves_and_ends_leaving_nothing(node, monkeypatch, tmp_path):
         assert flat(loader) == [5, 6, 7, 8]
         family = processes.family(node.pid())
         assert node.folder.stat().st_mode & 0o777 == 0o700
+        (of_a_killed_worker := node.temporary / "stoker-worker-killed").mkdir()
+        os.utime(of_a_killed_worker, (0, 0))
+        (node.folder / "killed.log").touch()
     processes.wait_for_exit(family)
     assert not list(node.temporary.iterdir())
 
