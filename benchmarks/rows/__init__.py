@@ -17,6 +17,7 @@ from benchmarks.rows import (
     memory,
     metrics,
     model,
+    saving,
     scale,
     shared,
     simulated,
@@ -30,7 +31,7 @@ from benchmarks.rows import (
     wire,
 )
 
-EMBEDDED = spread, frame, startup, idle, memory, limits, dropin, epochs, leaves, collates
+EMBEDDED = spread, frame, startup, idle, memory, limits, dropin, epochs, leaves, collates, saving
 CLUSTER = warm, cold, wire, link, latency, scale, failure, metrics, transports, wide, model, simulated
 REUSE = cached, shared
 GPU = transfer, ahead, training

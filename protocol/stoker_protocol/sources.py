@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from stoker_protocol import arguments
 from stoker_protocol.adapting import Adapter
 from stoker_protocol.inspection.traits import is_generator_function, is_iterable, takes_whole_batches
-from stoker_protocol.limits import MAX_STREAMS
+from stoker_protocol.limits import MAX_RETRIES, MAX_STREAMS
 from stoker_protocol.messages.tasks import Kind, SourceInfo
 
 COLLATES = ("stack", "pad", "list", "concat")
@@ -58,8 +58,14 @@ class Map:
 class Streams:
     """`count` streams `fn(index, count)`, which give a batch each in rotation.
 
-    A lost stream is replayed and checked or, with `resume="state"`, restored from its `state_dict`.
+    A lost stream is replayed and checked or, with `resume="state"`, restored from its `state_dict`. That is
+    saved after every `save_every` batches of the stream, and those since are replayed. A stream that raises
+    is reopened, up to `retries` times for one batch.
     """
+
+    # An instance has these only if they were given, since a job's digest follows its pickle.
+    save_every: int | None = None
+    retries = 0
 
     def __init__(
         self,
@@ -67,11 +73,19 @@ class Streams:
         count: int,
         *,
         resume: Literal["replay", "state"] = "replay",
+        save_every: int | None = None,
+        retries: int = 0,
     ) -> None:
         arguments.function("fn", fn)
         self.fn = fn
         self.count = arguments.integer("count", count, 1, MAX_STREAMS)
         self.resume = arguments.choice("resume", resume, ("replay", "state"))
+        if save_every is not None:
+            self.save_every = arguments.integer("save_every", save_every, 1)
+            if resume != "state":
+                raise ValueError('save_every needs resume="state", since a replayed stream saves no state')
+        if retries := arguments.integer("retries", retries, 0, MAX_RETRIES):
+            self.retries = retries
 
 
 class AdaptedStreams(Streams):

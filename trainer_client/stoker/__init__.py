@@ -16,8 +16,10 @@ from stoker_protocol.errors import (
     StateError,
     StokerError,
 )
+from stoker_protocol.passes import shuffled
 from stoker_protocol.randomness import rng
 from stoker_protocol.sources import BatchInfo, Cached, Callback, Factory, Map, SampleInfo, Streams
+from stoker_protocol.splitting import split
 from stoker_protocol.version import RELEASE
 
 if TYPE_CHECKING:
@@ -51,6 +53,8 @@ __all__ = [
     "connect",
     "profile",
     "rng",
+    "shuffled",
+    "split",
 ]
 
 # Tracebacks should show the names that users catch.

@@ -129,10 +129,11 @@ class Loader:
         """A small JSON-safe record of the batches that you have taken."""
         return self._reader.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Makes the next `iter()` go on from `state`, and restores a sampler's `epoch`.
 
-        Raises StateError for a state from another source.
+        A list of all ranks' states resumes streams too on another world size. Raises StateError for a state
+        from another source.
         """
         self._reader.load_state_dict(state)
 

@@ -19,6 +19,7 @@ from stoker_protocol.arrays import as_array, as_tensor, is_tensor
 _FACTORIES = {
     cls.__name__: cls for cls in (bool, int, float, str, list, set, dict, Counter, OrderedDict, deque)
 }
+_AS_THEY_ARE = frozenset({type(None), bool, int, str})
 
 
 class NotJSON(Exception):
@@ -36,11 +37,13 @@ def loads(text: str) -> Any:
 
 def _tagged(value: Any, on_loss: Callable[[type], object]) -> Any:
     cls = type(value)
-    if value is None or cls in (bool, int, str):
+    if cls in _AS_THEY_ARE:
         return value
     if cls is float:
         return value if math.isfinite(value) else {"$float": str(value)}
     if cls is list:
+        if _AS_THEY_ARE.issuperset(map(type, value)):
+            return value
         return [_tagged(item, on_loss) for item in value]
     if cls is deque:
         return {"$deque": [_tagged(list(value), on_loss), value.maxlen]}

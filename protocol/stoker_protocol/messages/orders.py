@@ -8,6 +8,7 @@ import functools
 
 import xxhash
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from stoker_protocol.messages.record import Record
 
@@ -44,7 +45,10 @@ class Keys(Record):
 
 
 class Mark(Record):
-    """How far a stream has been read, with what it takes to get there again."""
+    """How far a stream has been read, with what it takes to get there again.
+
+    That is to restore `saved`, or else to open the stream, and then to replay `reads`.
+    """
 
     position: int = 0
     reads: tuple[tuple[int, int], ...] = ()  # (rows, times): seeds follow reads, so a replay repeats them
@@ -52,10 +56,19 @@ class Mark(Record):
     saved: str | None = None  # the stream's own state_dict as JSON
     ended: bool = False
     following: int = 0  # with `saved`, in a loaded state: the digest of the item that came next, if known
+    saved_digest: int = 0  # stands for `saved` in messages to those who have that already; 0 if not known
+
+    def brief(self) -> "Mark":
+        """Without the stream's own state, if a digest stands for that."""
+        return replace(self, saved=None) if self.saved_digest else self
+
+    def completed_from(self, earlier: "Mark") -> "Mark":
+        """Undoes `brief`, given a mark that has the same state."""
+        return replace(self, saved=earlier.saved) if self.saved_digest and self.saved is None else self
 
     def fingerprint(self) -> int:
         """Never 0."""
-        return xxhash.xxh3_64_intdigest(msgpack.encode(self)) >> 1 | 1
+        return xxhash.xxh3_64_intdigest(msgpack.encode(self.brief())) >> 1 | 1
 
 
 class Read(Record):
@@ -66,8 +79,8 @@ class Read(Record):
     stream: int
     mark: Mark
     tail: bool = False  # the stream's short end, read again after a resume: leave it uncollated
-    # It was sent before the read ahead of it had ended, so its mark has only a position. It goes on from
-    # the stream that is open there, or else does nothing.
+    # Its mark has only a position, since the read ahead of it had not ended or the mark is large. It goes on
+    # from the stream that is open there, or else does nothing. Its result's mark may be brief.
     chained: bool = False
 
     @property

@@ -187,6 +187,7 @@ class Done(Record):
     warnings: list[str] = []  # noqa: RUF012
     first_item: int = 0  # a digest, for a read of a stream that resumes by state
     chained_to: int = 0  # the fingerprint of the mark that a chained read found; 0 if it did nothing
+    retried: list[str] = []  # noqa: RUF012 (a line for the log, for each error after which a stream was reopened)
 
     @property
     def spent(self) -> float:

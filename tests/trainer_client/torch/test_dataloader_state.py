@@ -145,6 +145,8 @@ def test_foreign_and_damaged_states_are_refused(ours, load):
     saved = loader.state_dict()
     with pytest.raises(stoker.StateError, match="its batches is 5, not 4"):
         ours(Made(10), 3).load_state_dict(saved)
+    with pytest.raises(stoker.StateError, match="one rank's state, not a list"):
+        loader.load_state_dict([saved])
     damaged = saved | {"generators": {"loader.generator": "AAAA"}}
     for bad in None, {}, saved | {"version": 2}, damaged, load(range(3), workers=0).state_dict():
         with pytest.raises(stoker.StateError):

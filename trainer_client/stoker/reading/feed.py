@@ -6,8 +6,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from stoker.logs import log, logger
 from stoker.reading.connection import Connection
 from stoker.reading.key_supplier import KeySupplier
@@ -102,7 +100,7 @@ class Feed:
         delivery = inbox.popleft()
         after = delivery.after
         if cursor.marks and after.lap == cursor.lap:
-            after = delivery.after = replace(after, marks=cursor.marks | after.marks)
+            after = delivery.after = after.completed_from(cursor)
         self._taken += 1
         self._unreported += 1
         if self._supplier and (error := self._supplier.taken(delivery.order)):

@@ -14,7 +14,7 @@ from stoker.launch import snapshot
 from stoker.logs import log
 from stoker.outputs.base import Converter
 from stoker.outputs.unwrapping import Unreadable
-from stoker.reading import data_warnings, state
+from stoker.reading import data_warnings, rank_states, state
 from stoker.reading.connection import Connection, ReceiverConnection
 from stoker.reading.feed import Feed
 from stoker.reading.inline import Inline
@@ -168,6 +168,8 @@ class Reader:
         with self._lock:
             self._check()
             self._follow_launcher()
+            if isinstance(saved, list | tuple):
+                saved = rank_states.for_rank(saved, self._shape.settings)
             place, origin, sampler_epoch = state.load(saved)
             state.check(origin, self._shape.origin(self._feed.info))
             self._unchecked = None if self._shape.certain or self._feed.info else origin
@@ -251,7 +253,7 @@ class Reader:
             if delivery.forgiven and (text := data_warnings.on_skipped_batch(self.options)):
                 counters.warn_once(text)
             progress.passed(delivery.after, len(delivery.forgiven))
-            empty_laps += delivery.after.lap != before.cursor.lap
+            empty_laps += delivery.after.lap != before.cursor.lap and not before.cursor.ahead
             if empty_laps > 1:
                 name = show(self.options.name)
                 raise SourceError(f"the source of loader {name} gives no batch for steps to repeat")
@@ -355,9 +357,10 @@ class Reader:
             if (
                 isinstance(read, Read)
                 and read.lap == place.cursor.lap
-                and marks.get(read.stream) == read.mark
+                and read.stream in marks
+                and marks[read.stream].brief() == read.mark.brief()
             ):
-                marks[read.stream] = replace(read.mark, following=delivery.first_item)
+                marks[read.stream] = replace(marks[read.stream], following=delivery.first_item)
         return place._replace(cursor=replace(place.cursor, marks=marks))
 
     def _fit_counters(self) -> None:

@@ -6,15 +6,19 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from stoker.reading.progress import Place
-from stoker.receiver.messages import Cursor, Tail
+from stoker.receiver.messages import Ahead, Cursor, Tail
 from stoker_protocol.arguments import show
 from stoker_protocol.errors import StateError
 from stoker_protocol.messages.orders import Mark
 
 VERSION = 1
-_ON_SHARD = ". The state of streams belongs to one rank. Under Lightning, load it once `fit` has begun"
+_ON_SHARD = (
+    ". The state of streams belongs to one rank. To resume on another world size, pass the list of all "
+    "ranks' states to load_state_dict. Under Lightning, load it once `fit` has begun"
+)
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Size = Annotated[int, Meta(ge=1, le=2**24)]
@@ -42,6 +46,7 @@ class _Stream(Struct, omit_defaults=True):
     saved: str | None = None
     ended: bool = False
     following: Count = 0
+    lap: Count = 0  # only if it is ahead of the state's own
 
 
 class _Tail(Struct):
@@ -68,16 +73,34 @@ class _State(Struct):
 
 def save(place: Place, origin: Origin, sampler_epoch: int | None) -> dict[str, Any]:
     cursor = place.cursor
-    streams = [
-        _Stream(index, mark.position, list(mark.reads), mark.digest, mark.saved, mark.ended, mark.following)
-        for index, mark in sorted(cursor.marks.items())
-    ]
-    tails = [_Tail(tail.stream, tail.rows, tail.used) for tail in cursor.tails]
+    streams, tails = _saved_streams(cursor)
     epoch, step, over, _, errors = place
     where = cursor.lap, cursor.position, errors, cursor.turn, streams, tails, cursor.digest
     state = _State(VERSION, origin, epoch, step, over, *where, sampler_epoch)
     # Through JSON, so that the dict equals the one that comes back from a file.
     return json.loads(json.dumps(msgspec.to_builtins(state)))  # type: ignore[no-any-return]
+
+
+def _saved_streams(cursor: Cursor) -> tuple[list[_Stream], list[_Tail]]:
+    laps = {each.stream: each.lap for each in cursor.ahead}
+    marks = cursor.marks | {each.stream: each.mark for each in cursor.ahead}
+    streams = [
+        _Stream(index, m.position, list(m.reads), m.digest, m.saved, m.ended, m.following, laps.get(index, 0))
+        for index, m in sorted(marks.items())
+    ]
+    tails = [*cursor.tails, *(each.tail for each in cursor.ahead if each.tail)]
+    return streams, [_Tail(tail.stream, tail.rows, tail.used) for tail in tails]
+
+
+def _with_streams_ahead(cursor: Cursor, streams: list[_Stream]) -> Cursor:
+    tails = {tail.stream: tail for tail in cursor.tails}
+    ahead = [
+        Ahead(s.index, s.lap, cursor.marks[s.index], tails.pop(s.index, None))
+        for s in streams
+        if s.lap > cursor.lap
+    ]
+    marks = cursor.marks | {each.stream: Mark(ended=True) for each in ahead}
+    return replace(cursor, marks=marks, tails=tuple(tails.values()), ahead=tuple(ahead))
 
 
 def check_version(saved: Any, version: int) -> None:
@@ -105,10 +128,12 @@ def load(saved: Any) -> tuple[Place, Origin, int | None]:
     if (
         len({tail.stream for tail in tails if tail.used < tail.rows}) < len(tails)
         or any(index >= (state.origin.streams or 0) for index in (*marks, *(tail.stream for tail in tails)))
+        or any(sum(rows * times for rows, times in mark.reads) > mark.position for mark in marks.values())
         or (state.origin.order == "source" and length is not None and state.position > length)
     ):
         raise StateError("the state is damaged: its position lies outside its source")
     cursor = Cursor(state.lap, state.position, state.turn, marks, tails, state.digest)
+    cursor = _with_streams_ahead(cursor, state.streams)
     return Place(state.epoch, state.step, state.over, cursor, state.errors), state.origin, state.sampler_epoch
 
 

@@ -107,6 +107,8 @@ class Intake:
         elif isinstance(report, Done):
             for text in report.warnings:
                 self.warn_once(text)
+            for text in report.retried:
+                self._send(Notice(logging.WARNING, text))
             if fds:
                 if (slot := self.room_for(report, report.size)) is None:
                     os.close(fds[0])

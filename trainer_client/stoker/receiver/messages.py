@@ -1,6 +1,9 @@
 """The messages between the training process and its receiver."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stoker_protocol.messages.orders import Keys, Mark, Order, Recipe
 from stoker_protocol.messages.record import Record
@@ -48,6 +51,16 @@ class Tail(Record):
     used: int = 0
 
 
+class Ahead(Record):
+    """Where a stream stands that another rank had read into a later lap. Until that lap it counts as
+    ended."""
+
+    stream: int
+    lap: int
+    mark: Mark
+    tail: Tail | None = None
+
+
 class Cursor(Struct, array_like=True, frozen=True, gc=False):
     """A place between two batches."""
 
@@ -59,6 +72,31 @@ class Cursor(Struct, array_like=True, frozen=True, gc=False):
     tails: tuple[Tail, ...] = ()
     # For a sampler or a Map:
     digest: int = 0  # of the lap's first keys
+    ahead: tuple[Ahead, ...] = ()  # streams, after a change of world size
+
+    @staticmethod
+    def of_streams(lap: int, streams: Iterable[Ahead]) -> "Cursor":
+        """In `lap`, with these streams where they stand, and all others at their start."""
+        marks, tails, ahead = {}, [], []
+        for each in streams:
+            if each.lap > lap:
+                marks[each.stream] = Mark(ended=True)
+                if each != Ahead(each.stream, lap + 1, Mark()):
+                    ahead.append(each)
+                continue
+            if each.mark != Mark():
+                marks[each.stream] = each.mark
+            if each.tail:
+                tails.append(each.tail)
+        position = sum(mark.position for mark in marks.values()) + sum(tail.used for tail in tails)
+        return Cursor(lap, position, marks=marks, tails=tuple(tails), ahead=tuple(ahead))
+
+    def completed_from(self, before: "Cursor") -> "Cursor":
+        """Within a lap of streams, a delivery says only what has changed."""
+        marks = dict(before.marks)
+        for stream, mark in self.marks.items():
+            marks[stream] = mark.completed_from(marks.get(stream, mark))
+        return replace(self, marks=marks, ahead=before.ahead)
 
 
 class OpenJob(Record):

@@ -71,6 +71,11 @@ def save(origin: Origin, rank: int, place: Place, own_generators: dict[str, str]
 
 def load(saved: Any, origin: Origin, rank: int) -> tuple[Place, dict[str, Any]]:
     """Frameworks save rank 0's state alone. It fits every rank, but for its digest."""
+    if isinstance(saved, list | tuple):
+        raise StateError(
+            "stoker.torch.DataLoader takes one rank's state, not a list. To resume an IterableDataset on "
+            "another world size, use stoker.Loader with stoker.Streams or stoker.split"
+        )
     check_version(saved, VERSION)
     try:
         state = msgspec.convert(saved, _State)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from msgspec.structs import replace
 
 from stoker_protocol.adapting import Verbatim
 from stoker_protocol.arrays import IMMUTABLE, as_array, is_numpy_scalar
@@ -20,9 +21,19 @@ from stoker_worker.executor.copying import Unfit
 from stoker_worker.process import task_warnings
 
 _JSON_SAFE = (1 << 53) - 1
+_COSTLY_STATE = 256 << 10  # characters
 _DIFFERS = (
     "cannot be reached: stream {} did not yield the same items when it was replayed. Make it depend only on "
     'its index, its epoch and the generators that Stoker seeds, or use resume="state"'
+)
+_DIFFERS_SINCE_SAVE = (
+    "cannot be reached: stream {} did not yield the same items when it was replayed from its last saved "
+    "state. Put all that decides its items into that state, its own generators too, or use save_every=1"
+)
+_SAVES_OFTEN = (
+    "a stream's state_dict is large, and saving it after every batch takes time. If the stream yields the "
+    "same items again from a restored state, pass save_every=1000 to stoker.Streams. If not, save_every=1 "
+    "ends this warning"
 )
 _RESTORED_DIFFERS = (
     "a stream that was restored from its state_dict does not go on with the item that it had yielded "
@@ -43,10 +54,12 @@ class UsedUp(Exception):
 class Stream:
     """One open stream. `mark` is where it stands between reads."""
 
-    def __init__(self, made: Any, lap: int, *, by_state: bool) -> None:
+    def __init__(self, made: Any, lap: int, *, by_state: bool, save_every: int | None) -> None:
         self.lap = lap
         self.mark = Mark()
         self._by_state = by_state
+        self._save_every = save_every
+        self._saves_next = False  # its state is saved after this read, whose items need no digest then
         self._hash = xxhash.xxh3_64()
         self._iterator: Iterator[Any]
         self._stateful = made
@@ -66,14 +79,18 @@ class Stream:
             task_warnings.warn(_LOSES_BUFFER)
         if self._by_state and mark.saved is not None:
             made.load_state_dict(tagged_json.loads(mark.saved))
-            self.mark = mark
+            since = sum(rows * times for rows, times in mark.reads)
+            self.mark = _saved_at(mark.position - since, mark.saved)
         self._iterator = iter(made)
 
+    def begin_read(self) -> None:
+        """For one that is no replay."""
+        reads = sum(times for _, times in self.mark.reads)
+        self._saves_next = self._by_state and reads + 1 >= (self._save_every or 1)
+
     def next(self, key: object = None) -> Any:
-        if self._by_state and not self.first_item:
-            return self._first_of_read()
-        item = next(self._iterator)
-        if not self._by_state:
+        item = self._first_of_read() if self._by_state and not self.first_item else next(self._iterator)
+        if not self._saves_next:
             _digest(item, self._hash.update, 0)
         return item
 
@@ -95,18 +112,22 @@ class Stream:
 
     def passed(self, rows: int) -> Mark:
         """Moves the mark past a full read."""
-        mark = self.mark
-        if self._by_state:
+        mark, self.first_item = self.mark, 0
+        if self._saves_next:
             try:
                 saved = tagged_json.dumps(self._stateful.state_dict(), _warn_of_plain_dict)
             except tagged_json.NotJSON as error:
                 raise Unfit(f"is in a stream whose state_dict {error}") from None
-            self.mark, self.first_item = Mark(mark.position + rows, saved=saved), 0
+            if self._save_every is None and len(saved) > _COSTLY_STATE:
+                task_warnings.warn(_SAVES_OFTEN)
+            self.mark = _saved_at(mark.position + rows, saved)
             return self.mark
         *earlier, (size, times) = mark.reads or [(rows, 0)]
         latest = [(rows, times + 1)] if size == rows else [(size, times), (rows, 1)]
         self._hash.update(struct.pack("<Q", mark.digest))
-        self.mark = Mark(mark.position + rows, (*earlier, *latest), self._hash.intdigest() & _JSON_SAFE)
+        digest = self._hash.intdigest() & _JSON_SAFE
+        reads = (*earlier, *latest)
+        self.mark = Mark(mark.position + rows, reads, digest, mark.saved, saved_digest=mark.saved_digest)
         self._hash.reset()
         return self.mark
 
@@ -116,6 +137,7 @@ class OpenStreams:
 
     def __init__(self, source: Any, exclusive: bool, before_item: Callable[[int | None, bool], None]) -> None:
         self._source = source
+        self._by_state = isinstance(source, Streams) and source.resume == "state"
         self._exclusive = exclusive
         self._before_item = before_item
         self._open: dict[tuple[int, int], Stream] = {}
@@ -124,14 +146,14 @@ class OpenStreams:
     def take(self, feed: int, read: Read) -> Stream:
         """The stream at the read's mark. Unless it is put back, it is dropped."""
         stream = self._open.pop((feed, read.stream), None)
-        if stream and stream.lap == read.lap and stream.mark == read.mark:
+        if stream and stream.lap == read.lap and _same(stream.mark, read.mark):
             return stream
         del stream  # let the old one close its files first
         if self._exclusive:
             self._open.clear()  # the queue keeps readers apart; one that is displaced anyway will replay
         self._before_item(None, True)
-        by_state = isinstance(self._source, Streams) and self._source.resume == "state"
-        stream = Stream(self._make(read.stream), read.lap, by_state=by_state)
+        save_every = self._source.save_every if self._by_state else None
+        stream = Stream(self._make(read.stream), read.lap, by_state=self._by_state, save_every=save_every)
         stream.start(read.mark)
         try:
             for rows, times in read.mark.reads:
@@ -141,10 +163,16 @@ class OpenStreams:
                         stream.next()
                     stream.passed(rows)
         except StopIteration:
-            raise replay_differs(read) from None
-        if stream.mark != read.mark:
-            raise replay_differs(read)
+            raise self.replay_differs(read) from None
+        if (stream.mark.position, stream.mark.digest) != (read.start, read.mark.digest):
+            raise self.replay_differs(read)
+        stream.mark = replace(read.mark, saved_digest=stream.mark.saved_digest)
         return stream
+
+    def replay_differs(self, read: Read) -> Unfit:
+        return Unfit(
+            (_DIFFERS_SINCE_SAVE if self._by_state and read.mark.reads else _DIFFERS).format(read.stream)
+        )
 
     def mark_at(self, feed: int, read: Read) -> Mark | None:
         """That of the stream, if it is open at the read's position."""
@@ -176,8 +204,13 @@ class OpenStreams:
         return source
 
 
-def replay_differs(read: Read) -> Unfit:
-    return Unfit(_DIFFERS.format(read.stream))
+def _saved_at(position: int, saved: str) -> Mark:
+    return Mark(position, saved=saved, saved_digest=xxhash.xxh3_64_intdigest(saved.encode()) >> 1 | 1)
+
+
+def _same(own: Mark, given: Mark) -> bool:
+    """A trainer of release 0.1 gives marks back without `saved_digest`."""
+    return own == replace(given, saved_digest=own.saved_digest)
 
 
 def _has_shuffle_buffer(made: Any) -> bool:

@@ -29,6 +29,7 @@ from stoker_protocol.messages.tasks import (
     Task,
 )
 from stoker_protocol.packing import Packed, unpack
+from stoker_protocol.passes import in_pass
 from stoker_protocol.plain_types import plain
 from stoker_protocol.randomness import sampling
 from stoker_protocol.ring import memfd
@@ -40,7 +41,8 @@ from stoker_worker.executor.cache import Cache
 from stoker_worker.executor.cached_samples import CachedSamples
 from stoker_worker.executor.copying import Copier, Unfit, check_batch_size
 from stoker_worker.executor.job_setup import Prepared
-from stoker_worker.executor.open_streams import OpenStreams, Stream, UsedUp, replay_differs
+from stoker_worker.executor.open_streams import OpenStreams, Stream, UsedUp
+from stoker_worker.executor.retries import with_retries
 from stoker_worker.executor.rows import RowWriter
 from stoker_worker.executor.sampling import Failure, Sampling, failure, opening_seed, seeds_of
 from stoker_worker.executor.seeding import Seeder
@@ -228,20 +230,29 @@ class Runner:
                 self._done.ended = True  # so that nobody learns a cost from it
                 return
             read.mark, self._done.chained_to = mark, mark.fingerprint()
-        self._status[ROW] = REOPENING
-        try:
-            stream = self._stream_at(read)
-            self._prepared.constants.enabled = not self._streams.used
-            made = self._sampled(stream.next)
-        finally:
-            self.seeder.set_twins_apart(False)
+        source = self._prepared.source
+        stream, made = with_retries(self._items, read, source, self._status, self._done.retried)
         self._done.first_item = stream.first_item
         if read.tail and self._done.ended:
-            raise replay_differs(read)
+            raise self._streams.replay_differs(read)
         self._leave(made)
         if not self._done.ended and not read.tail:
-            self._done.mark = stream.passed(read.rows)
+            mark = stream.passed(read.rows)
+            known = read.chained and mark.saved_digest == read.mark.saved_digest
+            self._done.mark = mark.brief() if known else mark
             self._streams.put_back(self._task.feed, read, stream)
+
+    def _items(self, read: Read) -> tuple[Stream, Sampling]:
+        self._status[ROW] = REOPENING
+        try:
+            # Entered anew, so that a retry does not go on with the generator that `rng()` gave last.
+            with sampling(self._sample_seed), in_pass(self._task.recipe.seed, read.lap):
+                stream = self._stream_at(read)
+                stream.begin_read()
+                self._prepared.constants.enabled = not self._streams.used
+                return stream, self._sampled(stream.next)
+        finally:
+            self.seeder.set_twins_apart(False)
 
     def _stream_at(self, read: Read) -> Stream:
         """A state of release 0.1 has the digest of items that twin generators made out of step."""

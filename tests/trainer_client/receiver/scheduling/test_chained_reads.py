@@ -55,17 +55,40 @@ class Executors(World):
             self.open[stream] = lap, replace(mark, digest=1)
 
 
-def streams(lengths, distance, **tuning):
+class Saving(Executors):
+    """Their streams have large states, which are saved at every tenth item or soon after."""
+
+    def run(self, task):
+        read = task.order
+        if isinstance(read, Read) and not read.chained and read.start:
+            assert read.mark.saved == state_at(read.start).saved
+        done = super().run(task)
+        if done.mark:
+            mark = replace(state_at(done.mark.position), digest=done.mark.digest)
+            self.open[read.stream] = read.lap, mark
+            done.mark = (
+                mark.brief()
+                if read.chained and read.start and read.start // 10 == mark.position // 10
+                else mark
+            )
+        return done
+
+
+def state_at(position):
+    return Mark(position, saved=str(position // 10) * 5000, saved_digest=1 + position // 10)
+
+
+def streams(lengths, distance, executors=Executors, **tuning):
     chosen = simulation.settings(**tuning)
     scheduler = StreamScheduler(0, chosen, len(lengths), Allocator(chosen.memory))
     scheduler.forecast.distance = distance
-    world = Executors(scheduler, ends=dict(enumerate(lengths)), seconds=0.002)
+    world = executors(scheduler, ends=dict(enumerate(lengths)), seconds=0.002)
     world.seek(Cursor())
     return world
 
 
 def one_lap(world, chance, disturbance):
-    batches = []
+    batches, cursor = [], Cursor()
     while True:
         if chance.random() < disturbance:
             world.disturb(chance)
@@ -75,6 +98,9 @@ def one_lap(world, chance, disturbance):
             batches += [taken[1]] if taken[1] else []
             if taken[0].after.lap:
                 return batches
+            cursor = taken[0].after.completed_from(cursor)
+            for mark in cursor.marks.values() if isinstance(world, Saving) else ():
+                assert mark.ended or mark == state_at(mark.position)
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -85,6 +111,8 @@ def test_chained_reads_give_the_batches_of_plain_ones_whatever_goes_wrong(length
     chance, tuning = random.Random(seed), {"batch_size": size, "workers": workers}
     expected = one_lap(streams(lengths, Distance(), **tuning), chance, 0)
     assert one_lap(streams(lengths, FAR, **tuning), chance, 0.1) == expected
+    distance = chance.choice([FAR, Distance()])
+    assert one_lap(streams(lengths, distance, Saving, **tuning), chance, 0.1) == expected
 
 
 @pytest.mark.parametrize(("distance", "out"), [(Distance(), 1), (Distance(0.04), 1), (FAR, 8)])

@@ -6,7 +6,9 @@ that changes the order happens when a read is the oldest.
 
 A read starts from the mark that the one before it leaves. To far workers the next few are sent ahead,
 chained: such a read goes on from wherever its executor has the stream open. It counts only if that was the
-very mark that came before it, and else it is sent again, with that mark.
+very mark that came before it, and else it is sent again, with that mark. A read whose mark holds a large
+state is chained too, however near its worker is, and results and deliveries leave out a state that has not
+changed. So each state travels once.
 """
 
 import bisect
@@ -18,7 +20,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from stoker.receiver.messages import Cursor, Settings, Tail
+from stoker.receiver.messages import Ahead, Cursor, Settings, Tail
 from stoker.receiver.scheduling.batch import Batch
 from stoker.receiver.scheduling.plans import Entry
 from stoker.receiver.scheduling.scheduler import Scheduler
@@ -27,6 +29,7 @@ from stoker_protocol.messages.tasks import Blob, Done, Form, Layout, Part, Slot,
 from stoker_protocol.ring.allocator import Allocator
 
 _ENDED = Mark(ended=True)
+_LARGE_STATE = 4096  # characters
 
 
 class _Rotation:
@@ -77,6 +80,7 @@ class _Reads:
     sent: int = 0  # the first so many
     abandoned: set[Batch] = field(default_factory=set)  # chained ones, of which no result will come
     broken: bool = False  # one has missed its stream, as all behind it will. No more are chained to them.
+    open: bool = False  # the last read has left the stream open at its mark, as far as is known
 
 
 class StreamScheduler(Scheduler):
@@ -91,6 +95,8 @@ class StreamScheduler(Scheduler):
         self._lap = self._position = self._turn = 0
         self._changed: dict[int, Mark] = {}
         self._tails: deque[_Held] = deque()
+        self._ahead: tuple[Ahead, ...] = ()
+        self._told: dict[int, int] = {}  # the digest of each stream's state that the trainer has
 
     def _could_run_more(self) -> bool:
         return len(self._running) < self._usable_executors() * self._reach()
@@ -114,7 +120,8 @@ class StreamScheduler(Scheduler):
         self._marks, self._changed, self._halted = dict(cursor.marks), {}, False
         self._reads.clear()
         self._lap, self._position, self._turn = cursor.lap, cursor.position, cursor.turn
-        self._tails = deque(map(_Held, cursor.tails))
+        self._tails, self._ahead = deque(map(_Held, cursor.tails)), cursor.ahead
+        self._told = {stream: mark.saved_digest for stream, mark in cursor.marks.items()}
 
     def _has_credit(self) -> bool:
         """Each stream has only a few reads out, which is limit enough once sizes are known."""
@@ -144,6 +151,7 @@ class StreamScheduler(Scheduler):
         if batch not in reads.batches:
             reads.batches.append(batch)
         elif batch is reads.batches[0]:  # it is being redone
+            reads.open = False
             self._send_first(batch)
         else:
             reads.abandoned.add(batch)
@@ -169,6 +177,8 @@ class StreamScheduler(Scheduler):
         read, task = batch.order, batch.tasks[0]
         assert isinstance(read, Read)
         read.mark, task.order = self._marks.get(read.stream, read.mark), read
+        if self._reads[read.stream].open and len(read.mark.saved or "") > _LARGE_STATE:
+            task.order = replace(read, mark=Mark(read.start), chained=True)
         batch.results.clear()
         if size := self._lacking_bytes(batch):
             self._park(batch, task, size)
@@ -202,14 +212,15 @@ class StreamScheduler(Scheduler):
         read.mark = self._marks.get(read.stream, read.mark)
         if done is None or (task.order is not read and done.chained_to != read.mark.fingerprint()):
             reads.abandoned.discard(batch)
-            reads.broken = True
+            reads.broken, reads.open = True, False
             self._send_first(batch)
             return False
         batch.outcome = [done]
         reads.batches.popleft()
         reads.sent -= 1
         if done.mark is not None and done.fault is None:
-            self._marks[read.stream] = done.mark
+            self._marks[read.stream] = done.mark = done.mark.completed_from(read.mark)
+            reads.open = True
         elif not read.tail:
             self._rotation.live.remove(read.stream)
             reads.sent = 0
@@ -233,11 +244,16 @@ class StreamScheduler(Scheduler):
                 self._hold_tail(batch, batch.order, outcome[0])
             else:
                 self._turn = batch.order.stream + 1
-                self._changed[batch.order.stream] = outcome[0].mark
+                self._note_mark(batch.order.stream, outcome[0].mark)
                 batch.after = self._moved(batch.order.rows)
+                batch.order = replace(batch.order, mark=batch.order.mark.brief())
                 self._deliver(batch)
             if not self._halted and self._all_tails_read() and self._rows_in_tails() >= self._size:
                 self._join_tails(self._size)
+
+    def _note_mark(self, stream: int, mark: Mark) -> None:
+        self._changed[stream] = mark.brief() if self._told.get(stream) == mark.saved_digest else mark
+        self._told[stream] = mark.saved_digest
 
     def _fail(self, batch: Batch) -> None:
         self._deliver(batch)
@@ -270,7 +286,7 @@ class StreamScheduler(Scheduler):
             self._join_tails(rows)
         else:
             self._batches.append(Batch(self._next_number(), None, Cursor(), outcome=[]))
-        self._batches[0].after = Cursor(self._lap + 1)
+        self._batches[0].after = Cursor.of_streams(self._lap + 1, self._ahead)
 
     def _join_tails(self, rows: int) -> None:
         """Puts a batch of the first `rows` items of the tails ahead of all others."""
