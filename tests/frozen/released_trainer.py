@@ -42,6 +42,22 @@ def ragged(index, count):
     return (np.arange(random.randrange(1, 5)) + position for position in range(7 + 4 * index))
 
 
+class Restorable:
+    def __init__(self, index, count):
+        self.left = 14 + index
+
+    def __iter__(self):
+        while self.left:
+            self.left -= 1
+            yield self.left + random.random()
+
+    def state_dict(self):
+        return {"left": self.left, "ballast": "x" * 10_000}
+
+    def load_state_dict(self, state):
+        self.left = state["left"]
+
+
 def failing(key):
     return 1 // (key - 5)
 
@@ -67,6 +83,7 @@ def loaders(cluster):
         (Noisy(12), 4, {"sampler": [5, 3, 3, 1, 0], "share": True}),
         (stoker.Cached(Noisy(12), lambda sample: sample.image + random.random()), 4, {"shuffle": True}),
         (stoker.Streams(ragged, 3), 4, {"collate": "pad"}),
+        (stoker.Streams(Restorable, 2, resume="state"), 4, {}),
         (stoker.Map(range(9), failing), 3, {"on_error": "skip"}),
         (stoker.Callback(lambda info: info.idx_in_epoch, length=10), 4, {}),
         (stoker.Factory(range, (20_000,)), 512, {}),  # samples so tiny that 0.1 asks not to track each

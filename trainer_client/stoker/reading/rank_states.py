@@ -17,6 +17,7 @@ from stoker.receiver.messages import Ahead, Cursor, Settings
 from stoker_protocol.arguments import show
 from stoker_protocol.errors import StateError
 from stoker_protocol.messages.orders import Mark
+from stoker_protocol.messages.tasks import Kind
 
 _CURE = "Pass the state of each rank once, all saved at the same step of one run"
 
@@ -31,7 +32,8 @@ def for_rank(states: Sequence[Any], settings: Settings) -> Any:
     shards = [origin.shard for origin in origins if origin.shard]
     if not shards:
         # A Callback shards for itself, so its ranks may stand at different positions.
-        return states[settings.rank if len(states) == settings.world else leader]
+        by_rank = origins[0].kind == Kind.CALLBACK and len(states) == settings.world
+        return states[settings.rank if by_rank else leader]
     if len(shards) < len(states):  # saved before a Factory was set up, and so before any batch
         return next(each for each, origin in zip(states, origins, strict=True) if not origin.shard)
     _check_ranks(shards)

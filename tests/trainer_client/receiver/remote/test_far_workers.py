@@ -44,6 +44,38 @@ def test_far_streams_give_the_same_batches_and_state_though_an_executor_dies(far
     )
 
 
+@pytest.mark.long
+def test_far_streams_with_large_states_survive_a_death_and_an_error_between_saves(far, load, journal):
+    class Large:
+        def __init__(self, sample):
+            self.sample, self.at = sample, 0
+
+        def __iter__(self):
+            while self.at < 90:
+                self.at += 1
+                yield self.sample(self.at), stoker.rng().integers(1 << 30)
+
+        def state_dict(self):
+            return self.at, "x" * 10_000
+
+        def load_state_dict(self, state):
+            self.at = state[0]
+
+    def troubled(at):
+        if at == 61 and journal.first_time("reset"):
+            raise ConnectionError
+        return dying_once(journal, 37)(at)
+
+    def read(sample, **place):
+        source = stoker.Streams(lambda *_: Large(sample), 1, resume="state", save_every=7, retries=1)
+        first, second = load(source, 2, **place), load(source, 2, **place)
+        head = [lists(batch) for batch in itertools.islice(first, 40)]
+        second.load_state_dict(first.state_dict())
+        return head + [lists(batch) for batch in second]
+
+    assert read(troubled, cluster=far) == read(int, workers=0)
+
+
 def test_a_round_trip_that_prefetch_cannot_cover_is_named(far, load):
     loader = load(Indexed(1000, delay=0.001), 2, cluster=far, prefetch=1)
     assert len(list(itertools.islice(loader, 20))) == 20

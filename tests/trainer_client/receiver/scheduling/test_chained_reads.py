@@ -111,7 +111,13 @@ def test_chained_reads_give_the_batches_of_plain_ones_whatever_goes_wrong(length
     chance, tuning = random.Random(seed), {"batch_size": size, "workers": workers}
     expected = one_lap(streams(lengths, Distance(), **tuning), chance, 0)
     assert one_lap(streams(lengths, FAR, **tuning), chance, 0.1) == expected
-    distance = chance.choice([FAR, Distance()])
+
+
+@pytest.mark.parametrize("distance", [Distance(), FAR], ids=["near", "far"])
+@pytest.mark.parametrize("seed", range(8))
+def test_large_states_are_whole_where_they_are_needed_whatever_goes_wrong(distance, seed):
+    chance, lengths, tuning = random.Random(seed), [70, 33], {"batch_size": 1 + seed % 4, "workers": 2}
+    expected = one_lap(streams(lengths, Distance(), **tuning), chance, 0)
     assert one_lap(streams(lengths, distance, Saving, **tuning), chance, 0.1) == expected
 
 
