@@ -125,8 +125,8 @@ def test_a_rank_that_has_run_out_does_not_speak_for_the_others(load):
     ended, reading = (load(range(5), 2, shard=(rank, 2), even=False, workers=0) for rank in (1, 0))
     assert (lists(ended), lists(islice(reading, 1))) == ([[2, 3]], [[0, 1]])
     states = [reading.state_dict(), ended.state_dict()]
-    for given in states, states[::-1]:
-        assert stage(load, range(5), 2, 2, None, given, even=False)[0] == [[4], []]
+    for listed in states, states[::-1]:
+        assert stage(load, range(5), 2, 2, None, listed, even=False)[0] == [[4], []]
 
 
 def test_a_list_that_is_not_of_one_moment_says_what_is_wrong(load):
