@@ -201,6 +201,7 @@ class Done(Record):
     chained_to: int = 0  # the fingerprint of the mark that a chained read found; 0 if it did nothing
     finding: Summary | Listing | Fetched | None = None  # of a pipeline's task that makes no batch
     tallies: Tallies | None = None
+    retried: list[str] = []  # noqa: RUF012 (a line for the log, for each error after which a stream was reopened)
 
     @property
     def spent(self) -> float:
