@@ -111,7 +111,7 @@ class Model(lightning.LightningModule):
 
 # As on a machine of 16 cores, where Lightning gives each rank 8 threads.
 os.sched_getaffinity = lambda pid: set(range(16))
-stoker.options.machine._quota = lambda root: 16
+stoker.reading.options.machine._quota = lambda root: 16
 loader = stoker.Loader(Threads(), shard="auto", to="torch", workers=4)
 quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
 lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet).fit(Model(), loader)

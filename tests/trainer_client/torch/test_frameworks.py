@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch_datasets
 from coordination import free_port
 
 pytestmark = pytest.mark.long
@@ -18,7 +19,13 @@ def test_it_stays_stokers_and_shards_and_resumes(tmp_path, ranks):
     launcher = [*torchrun, f"--master-port={free_port()}"] if ranks > 1 else []
     result = subprocess.run(
         [sys.executable, *launcher, Path(__file__).with_name("under_frameworks.py"), tmp_path],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ
+        | {
+            "PYTHONPATH": str(Path(torch_datasets.__file__).parent),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "HF_HUB_OFFLINE": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+        },
         cwd=tmp_path,
         capture_output=True,
         text=True,

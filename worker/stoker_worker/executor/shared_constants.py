@@ -103,19 +103,17 @@ class Constants:
         return bool(spoiled)
 
     def _still_fits(self, constant: _Constant, stand_in: _StandIn, own_seconds: float) -> bool:
-        started = time.perf_counter()
+        started = time.thread_time()  # a busy machine is no reason for the warning
         if not stand_in.original_watch.unchanged():
             return False
         constant.credit += 1
-        if (seconds := time.perf_counter() - started) > max(own_seconds, 5 * _CHEAP_SECONDS):
+        if (seconds := time.thread_time() - started) > max(own_seconds, 5 * _CHEAP_SECONDS):
             constant.check_seconds += seconds
         if constant.check_seconds > _WORTH_A_WARNING_SECONDS:
             task_warnings.warn(
                 f"its samples all point at one large {type(constant.original).__name__}, and most of "
-                "their time "
-                "goes to checking that it has not changed. Give it to the collate instead, or if it "
-                "is a NumPy "
-                "array, make it read-only"
+                "their time goes to checking that it has not changed. Give it to the collate instead, or if "
+                "it is a NumPy array, make it read-only"
             )
         return True
 

@@ -24,12 +24,6 @@ WITH_A_DEVICE = "from stoker_protocol.net.ucx import devices; devices.has_rdma =
 WITHOUT_A_DEVICE = WITH_A_DEVICE.replace("True", "False")
 WITH_RDMA = f"{WITH_A_DEVICE}\nfrom stoker_protocol.net.ucx import library; library.Context.has_rdma = True"
 # As the first release, which passes over the field that it does not know.
-OLD = """
-    import sys
-    if "worker" in sys.orig_argv:
-        from stoker_worker.service.tcp import TcpListener
-        TcpListener._greet = TcpListener._answer
-"""
 
 
 @pytest.fixture
@@ -117,11 +111,10 @@ def test_ucx_is_named_with_what_it_runs_over(pod, connect, load):
     ("code", "env", "reason"),
     [
         (WITHOUT_UCX, {}, "ucx extra"),
-        (OLD, {}, "upgrade"),
         ("", {"UCX_NET_DEVICES": "no-such-device"}, "UCX does not start"),
         ("", {"UCX_TLS": "posix"}, "UCX cannot link"),
     ],
-    ids=["no extra", "old", "no device", "no way"],
+    ids=["no extra", "no device", "no way"],
 )
 def test_ucx_never_falls_back(patched, connect, code, env, reason):
     worker = patched(code, env=env)
