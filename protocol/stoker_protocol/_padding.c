@@ -42,6 +42,36 @@ static PyObject *measure(PyObject *module, PyObject *args) {
     return table ? Py_BuildValue("Nn", table, longest) : NULL;
 }
 
+static void fill_row(char *place, npy_intp width, const char *data, npy_intp size, const char *blank, int left) {
+    memcpy(left ? place + width - size : place, data, size);
+    if (blank)
+        memcpy(left ? place : place + size, blank, width - size);
+    else
+        memset(left ? place : place + size, 0, width - size);
+}
+
+static PyObject *pad_runs(PyObject *module, PyObject *args) {
+    Py_buffer memory;
+    PyArrayObject *runs, *out;
+    const char *blank = NULL;
+    Py_ssize_t blank_size = 0;
+    int left = 0;
+    if (!PyArg_ParseTuple(args, "y*O!O!z#p", &memory, &PyArray_Type, &runs, &PyArray_Type, &out, &blank, &blank_size, &left))
+        return NULL;
+    int fits = is_plain((PyObject *)out) && PyArray_ISWRITEABLE(out) && PyArray_NDIM(out) > 1 && PyArray_SIZE(out) &&
+               is_plain((PyObject *)runs) && PyArray_TYPE(runs) == NPY_INT64 && PyArray_SIZE(runs) == 2 * PyArray_DIM(out, 0);
+    npy_intp width = fits ? PyArray_NBYTES(out) / PyArray_DIM(out, 0) : 0, step = fits ? width / PyArray_DIM(out, 1) : 0;
+    for (npy_intp row = 0; fits && row < PyArray_DIM(out, 0); row++) {
+        const npy_int64 *run = (npy_int64 *)PyArray_DATA(runs) + 2 * row;
+        fits = run[0] >= 0 && run[1] >= 0 && run[1] <= PyArray_DIM(out, 1) && run[0] <= memory.len - run[1] * step &&
+               (!blank || blank_size == width);
+        if (fits)
+            fill_row(PyArray_BYTES(out) + row * width, width, (char *)memory.buf + run[0], run[1] * step, blank, left);
+    }
+    PyBuffer_Release(&memory);
+    return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the arrays do not fit their rows");
+}
+
 static PyObject *pad_into(PyObject *module, PyObject *args) {
     PyObject *arrays;
     PyArrayObject *out;
@@ -55,13 +85,7 @@ static PyObject *pad_into(PyObject *module, PyObject *args) {
         PyArrayObject *array = (PyArrayObject *)PyTuple_GET_ITEM(arrays, row);
         npy_intp width = PyArray_NBYTES(out) / Py_SIZE(arrays);
         if ((fits = is_like((PyObject *)array, out, 1) && PyArray_NBYTES(array) <= width && (!blank || blank_size == width))) {
-            char *place = PyArray_BYTES(out) + row * width;
-            npy_intp size = PyArray_NBYTES(array), rest = width - size;
-            memcpy(left ? place + rest : place, PyArray_DATA(array), size);
-            if (blank)
-                memcpy(left ? place : place + size, blank, rest);
-            else
-                memset(left ? place : place + size, 0, rest);
+            fill_row(PyArray_BYTES(out) + row * width, width, PyArray_DATA(array), PyArray_NBYTES(array), blank, left);
         }
     }
     return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the arrays do not fit their rows");
@@ -70,6 +94,7 @@ static PyObject *pad_into(PyObject *module, PyObject *args) {
 static PyMethodDef functions[] = {
     {"measure", measure, METH_VARARGS, NULL},
     {"pad_into", pad_into, METH_VARARGS, NULL},
+    {"pad_runs", pad_runs, METH_VARARGS, NULL},
     {NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "stoker_protocol._padding", NULL, -1, functions};

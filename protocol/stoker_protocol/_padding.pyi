@@ -10,3 +10,6 @@ def pad_into(
     arrays: tuple[Array, ...], out: Array, blank: bytes | None = None, left: bool = False, /
 ) -> None:
     """Copies each into its row, and fills the rest from `blank`, a row of padding, or else with zeros."""
+
+def pad_runs(memory: memoryview, runs: Array, out: Array, blank: bytes | None, left: bool, /) -> None:
+    """As `pad_into`, for arrays in `memory`. A row of `runs` has where one starts, and its length."""

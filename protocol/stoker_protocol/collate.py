@@ -11,7 +11,7 @@ import numpy as np
 
 from stoker_protocol.arguments import show
 from stoker_protocol.arrays import SCALAR_DTYPES, Array, integers, is_numpy_scalar
-from stoker_protocol.packing import Pending
+from stoker_protocol.packing import BY_NAME, Pending
 from stoker_protocol.plain_types import numbers_in
 from stoker_protocol.tree import Node, build, node_of, split
 
@@ -56,6 +56,10 @@ class Padding:
     def rounded(self, length: int) -> int:
         return -(-length // self.multiple) * self.multiple
 
+    def blank(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes | None:
+        """A row of padding, or None for zeros."""
+        return np.full(shape, self.value_in(dtype), dtype).tobytes() if self.value else None
+
     def value_in(self, dtype: np.dtype[Any]) -> Any:
         """None for zero."""
         if not self.value:
@@ -68,6 +72,16 @@ class Padding:
 
 
 _PLAIN_PADDING = Padding()
+BY_NAME.update(map(id, (Padded, Masked)))
+
+
+class Gathered:
+    """A leaf that stands for all of a batch's: finished, or arrays like `model` that lie in `memory`."""
+
+    def __init__(self, column: Any, model: Array | None, memory: memoryview) -> None:
+        self.column = column  # for arrays, where each starts and its length
+        self.model = model
+        self.memory = memory
 
 
 class Mismatch(Exception):
@@ -102,6 +116,12 @@ def collate(samples: Sequence[Any], how: str, padding: Padding | None = None) ->
     `padding` is there for a `Stack` or a `Pad`, which take lists of numbers as arrays.
     """
     first = samples[0]
+    if type(first) is Gathered:
+        return (
+            first.column
+            if first.model is None
+            else _pad_gathered(first, first.model, padding or _PLAIN_PADDING)
+        )
     pads_array = how == "pad" and compiled and type(first) is np.ndarray
     if pads_array and (padded := _pad_alike(tuple(samples), padding or _PLAIN_PADDING)):
         return padded
@@ -191,14 +211,29 @@ def _pad_alike(arrays: tuple[Array, ...], padding: Padding) -> Padded | Masked |
     shape = (len(arrays), padding.rounded(longest), *first.shape[1:])
     if not (nbytes := first.itemsize * math.prod(shape)):
         return None
-    blank = (
-        np.full(shape[1:], padding.value_in(first.dtype), first.dtype).tobytes() if padding.value else None
-    )
+    blank = padding.blank(shape[1:], first.dtype)
 
     def write(out: Array) -> None:
         compiled.pad_into(arrays, out, blank, padding.left)
 
     return _padded(Pending(shape, first.dtype, nbytes, write), table, padding)
+
+
+def _pad_gathered(gathered: Gathered, model: Array, padding: Padding) -> Padded | Masked:
+    runs = gathered.column
+    table = np.empty((len(runs), model.ndim), np.int64)
+    table[:, 0] = runs[:, 1]
+    if model.ndim > 1:
+        table[:, 1:] = model.shape[1:]
+    shape = (len(runs), padding.rounded(int(runs[:, 1].max())), *model.shape[1:])
+    blank, nbytes = padding.blank(shape[1:], model.dtype), model.itemsize * math.prod(shape)
+
+    def write(out: Array) -> None:
+        compiled.pad_runs(gathered.memory, runs, out, blank, padding.left)
+
+    return _padded(
+        Pending(shape, model.dtype, nbytes, write) if nbytes else np.empty(shape, model.dtype), table, padding
+    )
 
 
 def _pad(arrays: Sequence[Array], shapes: list[tuple[int, ...]], padding: Padding) -> Padded | Masked:

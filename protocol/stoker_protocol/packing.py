@@ -48,6 +48,8 @@ class _Memory:
 
 
 _MEMORY = _Memory()
+# The ids of what most batches need, and cloudpickle is slow to leave alone.
+BY_NAME = set(map(id, (np.ndarray, np.dtype, _same, _MEMORY)))
 
 
 def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -73,8 +75,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # A dtype's own pickle takes ten times as long as its name, to write and to read.
             named = dtype.char if dtype.isbuiltin == 1 and dtype.kind in "biufc" else dtype
             return np.ndarray, (value.shape, named, _MEMORY, offset, None, order)
-        if value is np.ndarray or value is np.dtype or value is _same or value is _MEMORY:
-            return NotImplemented  # each array needs these, and cloudpickle is slow to leave them alone
+        if id(value) in BY_NAME:
+            return NotImplemented
+        if id(cls) in BY_NAME and isinstance(value, tuple):
+            return cls, tuple(value)
         if cls is np.ndarray and not value.nbytes:
             return np.empty, (value.shape, value.dtype)
         if isinstance(value, type) and (token := classes.token_of(value)):

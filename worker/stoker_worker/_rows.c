@@ -12,7 +12,7 @@
 #include <emmintrin.h>
 #endif
 
-enum Kind { SEQUENCE, DICT, CONTAINER, ARRAY, SCALAR, OTHER };
+enum Kind { SEQUENCE, DICT, CONTAINER, ARRAY, SCALAR, OTHER, RAGGED };
 enum Outcome { FAILED = -1, MISSED = 0, MATCHED = 1 };
 
 /* A slot this large leaves the cache before anyone reads it, so its rows are written past the cache. That
@@ -38,6 +38,7 @@ typedef struct {
     Py_buffer memory;
     Step *steps, *end;
     Py_ssize_t first, stop;
+    Py_ssize_t free; /* where the room behind the columns starts */
     int streamed;
 } Writer;
 
@@ -96,10 +97,29 @@ static int put_array(const Writer *self, const Step *step, PyArrayObject *array,
     return failed ? FAILED : MATCHED;
 }
 
-static int put_leaf(const Writer *self, const Step *step, PyObject *value, Py_ssize_t row) {
+/* The array goes behind the columns, and its row says where that is and how long. `detail` has its other axes. */
+static int put_ragged(Writer *self, const Step *step, PyObject *value, npy_int64 *place) {
+    PyArrayObject *array = (PyArrayObject *)value;
+    Py_ssize_t axes = PyBytes_GET_SIZE(step->detail);
+    if (!PyArray_CheckExact(value) || !is_plain(step, array) || !PyArray_IS_C_CONTIGUOUS(array) ||
+        (PyArray_NDIM(array) - 1) * (Py_ssize_t)sizeof(npy_intp) != axes ||
+        memcmp(PyArray_DIMS(array) + 1, PyBytes_AS_STRING(step->detail), axes))
+        return MISSED;
+    Py_ssize_t size = PyArray_NBYTES(array);
+    if (size > self->memory.len - self->free)
+        return MISSED;
+    memcpy((char *)self->memory.buf + self->free, PyArray_DATA(array), size);
+    place[0] = self->free, place[1] = PyArray_DIM(array, 0);
+    self->free += (size + 15) & ~(Py_ssize_t)15;
+    return MATCHED;
+}
+
+static int put_leaf(Writer *self, const Step *step, PyObject *value, Py_ssize_t row) {
     char *place = step->kind == OTHER ? NULL : step->column + (row - self->first) * step->width;
     if (step->kind == SCALAR)
         return (PyObject *)Py_TYPE(value) == step->cls ? put_scalar(value, place) : MISSED;
+    if (step->kind == RAGGED && PyArray_CheckExact(value))
+        return put_ragged(self, step, value, (npy_int64 *)place);
     if (step->kind == ARRAY && fits(step, value) && is_plain(step, (PyArrayObject *)value))
         return put_array(self, step, (PyArrayObject *)value, place);
     if (step->kind == OTHER && (PyUnicode_CheckExact(value) || PyBytes_CheckExact(value) || value == Py_None))
@@ -110,6 +130,8 @@ static int put_leaf(const Writer *self, const Step *step, PyObject *value, Py_ss
     if (made && made != Py_NotImplemented) {
         if (step->kind == OTHER)
             outcome = PyList_Append(step->values, made) < 0 ? FAILED : MATCHED;
+        else if (step->kind == RAGGED)
+            outcome = put_ragged(self, step, made, (npy_int64 *)place);
         else if (fits(step, made))
             outcome = put_array(self, step, (PyArrayObject *)made, place);
     }
@@ -117,25 +139,25 @@ static int put_leaf(const Writer *self, const Step *step, PyObject *value, Py_ss
     return outcome;
 }
 
-static int put(const Writer *self, const Step **next, PyObject *value, Py_ssize_t row);
+static int put(Writer *self, const Step **next, PyObject *value, Py_ssize_t row);
 
 /* A fallback may run the user's code, which may change any container: hence the references, and the sizes that
  * are read again for each child. */
-static int put_child(const Writer *self, const Step **next, PyObject *child, Py_ssize_t row) {
+static int put_child(Writer *self, const Step **next, PyObject *child, Py_ssize_t row) {
     Py_INCREF(child);
     int outcome = put(self, next, child, row);
     Py_DECREF(child);
     return outcome;
 }
 
-static int put_items(const Writer *self, const Step **next, PyObject *items, Py_ssize_t count, Py_ssize_t row) {
+static int put_items(Writer *self, const Step **next, PyObject *items, Py_ssize_t count, Py_ssize_t row) {
     int outcome = (PyTuple_Check(items) || PyList_Check(items)) && Py_SIZE(items) == count;
     for (Py_ssize_t i = 0; outcome == MATCHED && i < count; i++)
         outcome = Py_SIZE(items) == count ? put_child(self, next, PySequence_Fast_GET_ITEM(items, i), row) : MISSED;
     return outcome;
 }
 
-static int put_values(const Writer *self, const Step **next, PyObject *dict, PyObject *keys, Py_ssize_t row) {
+static int put_values(Writer *self, const Step **next, PyObject *dict, PyObject *keys, Py_ssize_t row) {
     int outcome = PyDict_GET_SIZE(dict) == PyTuple_GET_SIZE(keys);
     PyObject *key, *value;
     for (Py_ssize_t i = 0, position = 0; outcome == MATCHED && i < PyTuple_GET_SIZE(keys); i++) {
@@ -152,7 +174,7 @@ static int put_values(const Writer *self, const Step **next, PyObject *dict, PyO
     return outcome;
 }
 
-static int put(const Writer *self, const Step **next, PyObject *value, Py_ssize_t row) {
+static int put(Writer *self, const Step **next, PyObject *value, Py_ssize_t row) {
     if (*next == self->end)
         return MISSED;
     const Step *step = (*next)++;
@@ -242,6 +264,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(source); i++)
         if (read_step(self, self->steps + i, PyTuple_GET_ITEM(source, i), rows, skipped, &offset) < 0)
             goto failed;
+    self->free = offset;
     self->streamed = offset >= STREAMED_SLOT;
     return (PyObject *)self;
 failed:

@@ -20,13 +20,17 @@ from hypothesis import strategies as st
 from oracle import assert_same
 
 from stoker_protocol import collate as collating
+from stoker_protocol import collations
 from stoker_protocol.collate import Mismatch, collate
+from stoker_protocol.collations import Pad
 from stoker_protocol.layout import columns_of, layout_of
 from stoker_protocol.messages.orders import Span
 from stoker_protocol.messages.tasks import Slot, Task
 from stoker_protocol.packing import Packed, pack, unpack
+from stoker_protocol.tree import flatten, unflatten
 from stoker_worker.executor import copying
 from stoker_worker.executor import rows as row_writing
+from stoker_worker.executor.padded_rows import PaddedRows
 from stoker_worker.process.status_page import ROW
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -150,6 +154,52 @@ def test_the_rows_before_a_miss_become_samples_again(writer_class, odd):
 def test_large_rows_at_odd_addresses(writer_class, size):
     samples = list(np.random.default_rng(0).integers(256, size=(9, size), dtype=np.uint8))
     assert_same(write(writer_class, samples, [(5, 9), (0, 5)]), np.stack(samples))
+
+
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(
+    makers,
+    st.lists(st.integers(0, 5), min_size=1, max_size=5),
+    st.sampled_from(["pad", Pad(1, "left", 4, True)]),
+    st.data(),
+)
+def test_padded_rows_are_the_plain_collate_or_a_miss(compiled, make, lengths, how, data):
+    def ragged(maker, number, length):
+        leaves = []
+        tree = flatten(maker(number), leaves)
+        cut = [np.repeat(leaf[:1], length, 0) if getattr(leaf, "ndim", 0) else leaf for leaf in leaves]
+        return unflatten(tree, iter(cut))
+
+    def outcome(samples):
+        try:
+            return unpack(Packed(collations.apply(how, samples)).to_bytes())
+        except (Mismatch, ValueError, TypeError) as error:
+            return type(error).__name__
+
+    kinds = [data.draw(st.just(make) | st.just(make) | makers) for _ in lengths]
+    samples = list(map(ragged, kinds, range(len(lengths)), lengths))
+    writer = PaddedRows()
+    writer.learn(ragged(make, 9, 2))
+    assert writer.begin(len(samples))
+    status = memoryview(bytearray(64)).cast("q")
+    if writer.fill(samples.__getitem__, iter(range(len(samples))), 0, status) is None:
+        assert_same(outcome([writer.gathered()]), outcome(samples))
+    else:
+        assert_same(outcome(writer.samples(status[ROW]) + samples[status[ROW] :]), outcome(samples))
+
+
+def test_padded_rows_take_tokens_up_to_a_batch_that_is_too_large(compiled):
+    writer, status = PaddedRows(), memoryview(bytearray(64)).cast("q")
+    writer.learn((np.arange(3), 0))
+    for length, missed in (5, False), (400_000, True):
+        assert writer.begin(4)
+        assert (
+            bool(writer.fill(lambda key, n=length: (np.arange(n), key), iter(range(4)), 0, status)) == missed
+        )
+    assert [(len(tokens), label) for tokens, label in writer.samples(status[ROW])] == [
+        (400_000, 0),
+        (400_000, 1),
+    ]
 
 
 def test_the_compiled_loop_writes_only_the_tasks_rows(compiled):

@@ -73,13 +73,23 @@ class ReceiverHandle:
         ours, theirs = channel.pair()
         self._control: Channel[ToTrainer] = Channel(ours, ToTrainer)
         private.add(self._control)
-        try:
-            self.process = receiver_process.start(theirs, int(budget), may_fork=may_fork)
-        finally:
-            os.close(theirs)
+        self.forks = may_fork and receiver_process.may_be_a_fork()
+        self._budget = int(budget)
+        self._its_end = open(theirs, "rb", buffering=0)  # noqa: SIM115 (until it has started)
+        private.add(self._its_end)
+        self.process: subprocess.Popen[bytes] | receiver_process.Forked | None = None
+        if not self.forks:
+            self.start()
         self.users = 0
         self._ids = itertools.count()
         self._jobs: dict[Hashable, JobHandle] = {}
+
+    def start(self) -> None:
+        """One that is a fork starts after the first snapshot, which takes longer to be ready."""
+        if not self._its_end.closed:
+            private.discard(self._its_end)
+            with self._its_end:
+                self.process = receiver_process.start(self._its_end.fileno(), self._budget, fork=self.forks)
 
     def new_id(self) -> int:
         return next(self._ids)
@@ -99,6 +109,8 @@ class ReceiverHandle:
             self.send(OpenJob(handle.id, fresh, for_cluster=method == "cluster"), theirs)
             os.close(theirs)
             try:
+                if not plan.start.may_fork:  # pickling here may wait for it
+                    self.start()
                 handle.snapshot, handle.start = snapshot.take(plan, ours)
             except BaseException:
                 self.send(CloseJob(handle.id))
@@ -111,6 +123,7 @@ class ReceiverHandle:
         return handle
 
     def open_channel(self, request: OpenFeed | OpenCluster, incoming: Any, *fds: int) -> Channel[Any]:
+        self.start()
         ours, theirs = channel.pair()
         opened: Channel[Any] = Channel(ours, incoming)
         private.add(opened)
@@ -143,10 +156,12 @@ class ReceiverHandle:
             self._control.hang_up()
             self._control.close()
             _receivers[:] = [each for each in _receivers if each is not self]
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(_PATIENCE_SECONDS)
-        self.process.kill()
-        self.process.wait()
+            self._its_end.close()
+        if self.process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_PATIENCE_SECONDS)
+            self.process.kill()
+            self.process.wait()
 
     def send(self, message: Control, *fds: int) -> None:
         with contextlib.suppress(Hangup):  # the caller's own channel reports a dead receiver
@@ -170,9 +185,9 @@ def _release_if_ours(owner: int, receiver: ReceiverHandle) -> None:
 def acquire(*, may_fork: bool = False, for_cluster: bool = False) -> ReceiverHandle:
     """Call it under `lock`, and pair it with `release`. `may_fork` says that the trainer forks anyway."""
     for receiver in list(_receivers):
-        if receiver.users and not (for_cluster and isinstance(receiver.process, receiver_process.Forked)):
+        if receiver.users and not (for_cluster and receiver.forks):
             receiver.users += 1  # first, since a collected loader may release at any moment
-            if receiver.process.poll() is None:
+            if receiver.process and receiver.process.poll() is None:
                 return receiver
             receiver.release()
     receiver = ReceiverHandle(may_fork=may_fork and not for_cluster)

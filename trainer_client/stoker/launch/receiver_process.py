@@ -50,10 +50,10 @@ class Forked:
             os.kill(self.pid, signal.SIGKILL)
 
 
-def start(channel_fd: int, memory_budget: int, *, may_fork: bool) -> "subprocess.Popen[bytes] | Forked":
+def start(channel_fd: int, memory_budget: int, *, fork: bool) -> "subprocess.Popen[bytes] | Forked":
     """`channel_fd` stays the caller's. Signals stay blocked in it for good: it ends when the trainer does."""
     numbers = channel_fd, os.getpid(), memory_budget
-    if may_fork and _is_small() and sys.modules.keys().isdisjoint(_PATCHING):
+    if fork:
         return Forked(snapshot.fork_trainer(lambda: _run_in_fork(*numbers)))
     script = Path(process.__file__).with_name("__main__.py")
     with signals.blocked(signals.FROM_OUTSIDE):
@@ -63,6 +63,10 @@ def start(channel_fd: int, memory_budget: int, *, may_fork: bool) -> "subprocess
             pass_fds=[channel_fd],
             start_new_session=True,
         )
+
+
+def may_be_a_fork() -> bool:
+    return _is_small() and sys.modules.keys().isdisjoint(_PATCHING)
 
 
 def _is_small() -> bool:

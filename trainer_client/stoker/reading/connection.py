@@ -106,6 +106,7 @@ class ReceiverConnection:
 
     def fate(self) -> str:
         process = self._receiver.process
+        assert process
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(0.5)
         if process.returncode is not None and process.returncode < 0:

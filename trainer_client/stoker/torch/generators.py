@@ -78,8 +78,19 @@ def restore(generators: dict[str, Generator], saved: dict[str, Any]) -> None:
 
 
 def encoded(generators: dict[str, Generator]) -> dict[str, str]:
-    texts = {name: tagged_json.dumps(state) for name, state in states(generators).items()}
-    return {name: base64.b64encode(zlib.compress(text.encode(), 1)).decode() for name, text in texts.items()}
+    return {name: _encoded(state) for name, state in states(generators).items()}
+
+
+def _encoded(state: Any) -> str:
+    return base64.b64encode(zlib.compress(tagged_json.dumps(state).encode(), 1)).decode()
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return all(_are_equal(part, other.get(name)) for name, part in one.items())
+    if isinstance(one, torch.Tensor | np.ndarray):
+        return bool(np.array_equal(one, other))
+    return bool(one == other)
 
 
 def decoded(saved: dict[str, str]) -> dict[str, Any]:
@@ -104,8 +115,7 @@ def recording(own: dict[str, Generator], record: dict[str, str], *, replay: bool
         finally:
             restore(GLOBALS, found)
     else:
-        before = encoded(generators)
+        before = states(generators)
         yield
-        record.update(
-            {name: before[name] for name, now in encoded(generators).items() if now != before[name]}
-        )
+        drawn_from = [name for name, now in states(generators).items() if not _are_equal(now, before[name])]
+        record.update({name: _encoded(before[name]) for name in drawn_from})

@@ -58,7 +58,7 @@ class RowWriter:
         return [None if v is None else v[skipped:] for v in columns_of(self._spec).views(self._memory, rows)]
 
 
-class _Kind(enum.IntEnum):
+class Kind(enum.IntEnum):
     """As in _rows.c."""
 
     SEQUENCE = 0
@@ -67,10 +67,11 @@ class _Kind(enum.IntEnum):
     ARRAY = 3
     SCALAR = 4
     OTHER = 5
+    RAGGED = 6
 
 
-class _Step(NamedTuple):
-    kind: _Kind
+class Step(NamedTuple):
+    kind: Kind
     cls: Any = None  # what the value must be; None for an array that always needs the fallback
     detail: Any = None  # a dict's keys, or an array's shape
     # Gives a container's children, an ARRAY's array or an OTHER's copy; NotImplemented if it does not match.
@@ -80,39 +81,37 @@ class _Step(NamedTuple):
 
 
 @functools.lru_cache(64)
-def _steps_of(spec: bytes) -> tuple[_Step, ...]:
+def _steps_of(spec: bytes) -> tuple[Step, ...]:
     columns = columns_of(spec)
-    return tuple(_walk(columns.tree, map(_leaf_step, columns.leaves, columns.dtypes, columns.widths)))
+    return tuple(walk(columns.tree, map(leaf_step, columns.leaves, columns.dtypes, columns.widths)))
 
 
-def _walk(tree: Tree | None, leaves: Iterator[_Step]) -> Iterator[_Step]:
+def walk(tree: Tree | None, leaves: Iterator[Step]) -> Iterator[Step]:
     if tree is None:
         yield next(leaves)
         return
     node, count = node_of(tree.cls), len(tree.children)
     if tree.cls is dict:
-        yield _Step(_Kind.DICT, dict, tuple(tree.keys))
+        yield Step(Kind.DICT, dict, tuple(tree.keys))
     elif node in (Node.DICT, Node.DATACLASS):
-        yield _Step(
-            _Kind.CONTAINER, tree.cls, None, functools.partial(_children, node, tree.keys), None, count
-        )
+        yield Step(Kind.CONTAINER, tree.cls, None, functools.partial(_children, node, tree.keys), None, count)
     else:
-        yield _Step(_Kind.SEQUENCE, tree.cls, width=count)
+        yield Step(Kind.SEQUENCE, tree.cls, width=count)
     for child in tree.children:
-        yield from _walk(child, leaves)
+        yield from walk(child, leaves)
 
 
-def _leaf_step(leaf: Leaf, dtype: Any, width: int) -> _Step:
+def leaf_step(leaf: Leaf, dtype: Any, width: int) -> Step:
     if leaf.kind is LeafKind.OTHER:
-        return _Step(_Kind.OTHER, fallback=copy_without_column)
+        return Step(Kind.OTHER, fallback=copy_without_column)
     plain = leaf.dtype.kind in "biufc" and leaf.dtype.isnative and leaf.dtype.type.__module__ == "numpy"
     if leaf.cls in (bool, int, float) or (plain and leaf.cls is leaf.dtype.type):
-        return _Step(_Kind.SCALAR, leaf.cls, width=width)
+        return Step(Kind.SCALAR, leaf.cls, width=width)
     shape = np.array(leaf.shape, np.intp).tobytes()
     if leaf.kind is not LeafKind.ARRAY:
-        return _Step(_Kind.ARRAY, None, shape, functools.partial(_scalar, leaf), dtype, width)
-    return _Step(
-        _Kind.ARRAY, np.ndarray if plain else None, shape, functools.partial(_array, leaf), dtype, width
+        return Step(Kind.ARRAY, None, shape, functools.partial(_scalar, leaf), dtype, width)
+    return Step(
+        Kind.ARRAY, np.ndarray if plain else None, shape, functools.partial(as_leaf, leaf), dtype, width
     )
 
 
@@ -121,10 +120,10 @@ def _children(node: Node, expected: Sequence[Any], value: Any) -> Any:
     return values if keys == expected else NotImplemented
 
 
-def _array(leaf: Leaf, value: Any) -> Any:
+def as_leaf(leaf: Leaf, value: Any) -> Any:
     array = as_array(value)
     return array if array is not None and array.dtype == leaf.dtype else NotImplemented
 
 
 def _scalar(leaf: Leaf, value: Any) -> Any:
-    return _array(leaf, np.asarray(value)) if type(value) is leaf.cls else NotImplemented
+    return as_leaf(leaf, np.asarray(value)) if type(value) is leaf.cls else NotImplemented

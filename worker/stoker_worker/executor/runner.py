@@ -41,6 +41,7 @@ from stoker_worker.executor.cached_samples import CachedSamples
 from stoker_worker.executor.copying import Copier, Unfit, check_batch_size
 from stoker_worker.executor.job_setup import Prepared
 from stoker_worker.executor.open_streams import OpenStreams, Stream, UsedUp, replay_differs
+from stoker_worker.executor.padded_rows import PaddedRows
 from stoker_worker.executor.rows import RowWriter
 from stoker_worker.executor.sampling import Failure, Sampling, failure, opening_seed, seeds_of
 from stoker_worker.executor.seeding import Seeder
@@ -67,6 +68,7 @@ class Runner:
         self._cache: Cache | None = None
         self._collate_name = collations.name_of(prepared.job.collate)  # None for a function
         self._makes_plain = False  # samples have had types that only a Stack or a Pad takes
+        self._padded = PaddedRows() if self._collate_name == "pad" and not _PYTHON_LOOPS else None
         self._feeds: set[int] = set()
         # Of the running task:
         self._task: Task
@@ -154,11 +156,14 @@ class Runner:
             self.renew_seeder()  # it may have made new generators
         self._lap = lap, self._task.recipe.seed
 
-    def _sampling(self, writer: RowWriter | None = None, cached: CachedSamples | None = None) -> Sampling:
+    def _sampling(
+        self, writer: RowWriter | PaddedRows | None = None, cached: CachedSamples | None = None
+    ) -> Sampling:
         return Sampling(self._prepared, self.seeder, self._status, self._task, self._done, writer, cached)
 
     def _sampled(self, get: Any = None) -> Sampling:
-        task, writer, cached = self._task, None, None
+        task, cached = self._task, None
+        writer: RowWriter | PaddedRows | None = None
         if self._cache and (caching := self._prepared.job.caching):
             cached = CachedSamples(self._cache, caching.then, self.seeder, self._sample_seed, keep=task.keep)
             self._done.reuse = cached.reuse
@@ -169,6 +174,8 @@ class Runner:
             rows = task.stop - task.first
             size = task.layout.size(rows) if task.compact or rows == task.order.rows else 0
             writer = RowWriter(task, task.layout, self._ring.view_to_fill(task.slot, size))
+        elif self._padded and self._is_whole() and self._padded.begin(task.order.rows):
+            writer = self._padded
         self._done.python_loops = _PYTHON_LOOPS
         made = self._sampling(writer, cached)
         made.one_by_one(get, makes_plain=self._makes_plain)
@@ -177,6 +184,11 @@ class Runner:
     def _leave(self, made: Sampling) -> None:
         """Leaves the task's samples as rows, as a finished batch, or for another task to collate."""
         task, done = self._task, self._done
+        if isinstance(made.writer, PaddedRows):
+            self._finish(
+                collations.apply(self._prepared.job.collate, [made.writer.gathered()]), task.order.rows
+            )  # type: ignore[arg-type]
+            return
         if made.writer:
             done.form, done.count = Form.ROWS, task.stop - task.first
             if task.rows and not task.compact:
@@ -188,14 +200,14 @@ class Runner:
             return
         how = self._prepared.job.collate
         if self._collate_name == "stack" and task.recipe.batch_size is not None:
-            last = plain(made.samples[-1]) if collations.is_lenient(how) else made.samples[-1]
-            self._makes_plain |= made.copier.made_plain or last is not made.samples[-1]
-            done.layout = layout_of(last)
+            done.layout = layout_of(self._model_among(made))
         elif isinstance(how, LikeStack) and how.stacks(made.samples[-1]):
             done.layout = layout_of(collating.as_it_is(made.samples[-1]))
         whole = task.stop - task.first == task.order.rows
-        if whole and not done.ended and not (isinstance(task.order, Read) and task.order.tail):
+        if self._is_whole() and not done.ended:
             self._collate(made.keys, made.samples)
+            if self._padded and task.recipe.batch_size is not None:
+                self._padded.learn(self._model_among(made))
             return
         if self._prepared.constants.used:  # where they are collated, nothing watches what they share
             made.samples = [Copier(how, 1).take(sample) for sample in made.samples]
@@ -213,6 +225,18 @@ class Runner:
             return
         done.form, done.count = Form.SAMPLES, len(made.samples)
         self._put(packed)
+
+    def _model_among(self, made: Sampling) -> Any:
+        """The last sample, as a writer would get one like it."""
+        last = made.samples[-1]
+        model = plain(last) if collations.is_lenient(self._prepared.job.collate) else last
+        self._makes_plain |= made.copier.made_plain or model is not last
+        return model
+
+    def _is_whole(self) -> bool:
+        """Whether the task makes a batch by itself."""
+        task, order = self._task, self._task.order
+        return task.stop - task.first == order.rows and not (isinstance(order, Read) and order.tail)
 
     def _scatter(self) -> None:
         task = self._task

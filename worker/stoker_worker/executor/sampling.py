@@ -17,6 +17,7 @@ from stoker_protocol.sources import Callback, Map, SampleInfo
 from stoker_worker.executor.cached_samples import CachedSamples
 from stoker_worker.executor.copying import Copier, Unfit
 from stoker_worker.executor.job_setup import Prepared
+from stoker_worker.executor.padded_rows import PaddedRows
 from stoker_worker.executor.rows import RowWriter
 from stoker_worker.executor.seeding import Seeder, SeedingFailed
 from stoker_worker.process import stopping
@@ -72,7 +73,7 @@ class Sampling:
         status: memoryview,
         task: Task,
         done: Done,
-        writer: RowWriter | None,
+        writer: RowWriter | PaddedRows | None,
         cached: CachedSamples | None,
     ) -> None:
         self._prepared = prepared
@@ -173,7 +174,12 @@ class Sampling:
         return failure(cause or error, self._task.row_at(self._task.first), self._keys[0])
 
     def _fill(
-        self, writer: RowWriter, get: Callable[[Any], Any], keys: Iterator[Any], row: int, makes_plain: bool
+        self,
+        writer: RowWriter | PaddedRows,
+        get: Callable[[Any], Any],
+        keys: Iterator[Any],
+        row: int,
+        makes_plain: bool,
     ) -> int:
         """Returns the first row that is still to be made."""
         status = self._status

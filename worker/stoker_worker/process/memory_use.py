@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import resource
 import time
 from pathlib import Path
 
@@ -12,17 +13,28 @@ from stoker_protocol.system import malloc
 
 _WEIGH_SECONDS = 0.25
 _WEIGH_SHARE = 0.005  # of the time: weighing walks page tables
+_UNWEIGHED_PAGES = 4096
 
 
 class Scale:
     """An executor's growth. Reference counts dirty the pages that it shares with its template, one by one."""
 
     def __init__(self) -> None:
-        self._due = 0.0
-        self._empty = self._weigh()
+        self._due = time.monotonic() + _WEIGH_SECONDS
+        self._empty: int | None = None
+        self._faults, self._size = _faults(), _own_bytes()
 
     def growth_if_due(self) -> int | None:
-        return self._weigh() - self._empty if time.monotonic() >= self._due else None
+        """The first weighing waits until it is due or many pages are new, since it would delay the first
+        batch."""
+        if time.monotonic() < self._due and (
+            self._empty is not None or _faults() - self._faults < _UNWEIGHED_PAGES
+        ):
+            return None
+        size = self._weigh()
+        if self._empty is None:  # new memory shows without weighing, and only pages copied so far are missed
+            self._empty = size - max(0, _own_bytes() - self._size)
+        return size - self._empty
 
     def _weigh(self) -> int:
         started = time.thread_time()
@@ -76,6 +88,16 @@ def _resident_pages(pid: int | str | None) -> tuple[int, int]:
     """All, and those of files and shared memory."""
     _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
     return resident, shared
+
+
+def _faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def _own_bytes() -> int:
+    """With all the pages that it shares with its template."""
+    resident, shared = _resident_pages("self")
+    return (resident - shared) * memfd.PAGE - malloc.kept_bytes()
 
 
 def _own_share() -> int:

@@ -1,8 +1,14 @@
 """Keeps native thread pools from multiplying by the number of executors."""
 
+import contextlib
+import ctypes
 import os
+import re
 import sys
 from collections.abc import Mapping
+from pathlib import Path
+
+import threadpoolctl
 
 from stoker_protocol.system import launchers
 
@@ -11,6 +17,24 @@ _BY_LIBRARY = {"openblas": "OPENBLAS_NUM_THREADS", "mkl": "MKL_NUM_THREADS", "bl
 _OPENCV = "OPENCV_FOR_THREADS_NUM"
 _ALL = (_OPENMP, _OPENCV, "NUMEXPR_NUM_THREADS", "RAYON_NUM_THREADS", *_BY_LIBRARY.values())
 _OMP_PAUSE_HARD = 2
+_MAY_HAVE_A_POOL = re.compile(rb"blas|omp|mkl|blis")
+
+
+class _Loaded(threadpoolctl.ThreadpoolController):  # type: ignore[misc]
+    """Its base takes a close look at each of hundreds of libraries, which takes as long as a fork."""
+
+    def _load_libraries(self) -> None:
+        if not hasattr(self, "_make_controller_from_path"):
+            super()._load_libraries()
+            return
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            if (
+                b" r-xp " in line
+                and _MAY_HAVE_A_POOL.search(line, line.rfind(b"/"))
+                and b" /" in line
+                and not line.endswith(b"(deleted)")
+            ):
+                self._make_controller_from_path(os.fsdecode(line[line.index(b" /") + 1 :]))
 
 
 def defaults(env: Mapping[str, str]) -> dict[str, str]:
@@ -31,10 +55,14 @@ def within(cores: int, executors: int, asked: Mapping[str, str]) -> dict[str, st
 
 def limit_loaded() -> None:
     """Applies the environment to the libraries that read it before it was set."""
-    import threadpoolctl
-
-    for library in threadpoolctl.ThreadpoolController().lib_controllers:
-        library.set_num_threads(_count(os.environ, _BY_LIBRARY.get(library.internal_api, _OPENMP)))
+    for library in _Loaded().lib_controllers:
+        count = _count(os.environ, _BY_LIBRARY.get(library.internal_api, _OPENMP))
+        if count == 1 and library.internal_api == "openblas" and library.threading_layer == "pthreads":
+            # Its own setter would first start a thread for each core again, and those spin.
+            with contextlib.suppress(ValueError):
+                ctypes.c_int.in_dll(library.dynlib, "blas_cpu_number").value = 1
+        if library.get_num_threads() != count:
+            library.set_num_threads(count)
     for module, setter, name in (("torch", "set_num_threads", _OPENMP), ("cv2", "setNumThreads", _OPENCV)):
         if set_threads := getattr(sys.modules.get(module), setter, None):
             set_threads(_count(os.environ, name))
@@ -49,8 +77,6 @@ def before_fork(env: Mapping[str, str]) -> None:
         opencv.setNumThreads(1)
         opencv.setNumThreads(count)
     if _count(env, _OPENMP) > 1:
-        import threadpoolctl
-
         for library in threadpoolctl.ThreadpoolController().select(prefix="libgomp").lib_controllers:
             if pause := getattr(library.dynlib, "omp_pause_resource_all", None):
                 pause(_OMP_PAUSE_HARD)
