@@ -4,6 +4,12 @@
 #include <Python.h>
 #include <numpy/arrayobject.h>
 #include <string.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#define STREAMED_BATCH (128 << 10)
+#define WAYSIDE (32 << 10)
 
 static int is_plain(PyObject *value) {
     PyArrayObject *array = (PyArrayObject *)value;
@@ -50,6 +56,20 @@ static void fill_row(char *place, npy_intp width, const char *data, npy_intp siz
         memset(left ? place : place + size, 0, width - size);
 }
 
+/* Past the cache, from which a batch that is mostly padding would drive the source's own data. */
+static void stream(char *to, const char *from, npy_intp size) {
+#ifdef __SSE2__
+    npy_intp at = Py_MIN((npy_intp)(-(uintptr_t)to & 63), size);
+    memcpy(to, from, at);
+    for (; at + 64 <= size; at += 64)
+        for (int i = 0; i < 64; i += 16)
+            _mm_stream_si128((__m128i *)(to + at + i), _mm_loadu_si128((const __m128i *)(from + at + i)));
+    _mm_sfence();
+    to += at, from += at, size -= at;
+#endif
+    memcpy(to, from, size);
+}
+
 static PyObject *pad_runs(PyObject *module, PyObject *args) {
     Py_buffer memory;
     PyArrayObject *runs, *out;
@@ -61,12 +81,20 @@ static PyObject *pad_runs(PyObject *module, PyObject *args) {
     int fits = is_plain((PyObject *)out) && PyArray_ISWRITEABLE(out) && PyArray_NDIM(out) > 1 && PyArray_SIZE(out) &&
                is_plain((PyObject *)runs) && PyArray_TYPE(runs) == NPY_INT64 && PyArray_SIZE(runs) == 2 * PyArray_DIM(out, 0);
     npy_intp width = fits ? PyArray_NBYTES(out) / PyArray_DIM(out, 0) : 0, step = fits ? width / PyArray_DIM(out, 1) : 0;
+    char wayside[WAYSIDE];
+    npy_intp waiting = 0;
+    int streamed = PyArray_NBYTES(out) >= STREAMED_BATCH && width <= WAYSIDE;
     for (npy_intp row = 0; fits && row < PyArray_DIM(out, 0); row++) {
         const npy_int64 *run = (npy_int64 *)PyArray_DATA(runs) + 2 * row;
         fits = run[0] >= 0 && run[1] >= 0 && run[1] <= PyArray_DIM(out, 1) && run[0] <= memory.len - run[1] * step &&
                (!blank || blank_size == width);
+        char *place = PyArray_BYTES(out) + row * width;
         if (fits)
-            fill_row(PyArray_BYTES(out) + row * width, width, (char *)memory.buf + run[0], run[1] * step, blank, left);
+            fill_row(streamed ? wayside + waiting : place, width, (char *)memory.buf + run[0], run[1] * step, blank, left);
+        if (fits && streamed && ((waiting += width) + width > WAYSIDE || row + 1 == PyArray_DIM(out, 0))) {
+            stream(place + width - waiting, wayside, waiting);
+            waiting = 0;
+        }
     }
     PyBuffer_Release(&memory);
     return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the arrays do not fit their rows");

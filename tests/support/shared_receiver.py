@@ -30,7 +30,7 @@ class Keeper:
         ):
             self.let_go()
         if not self.receiver:  # a fresh interpreter, which serves clusters too and has no test's patches
-            self.receiver, self._surroundings = self._acquire(for_cluster=True), surroundings()
+            self.receiver, self._surroundings = self._acquire(), surroundings()
         return self._acquire(**needs)
 
     def users(self):

@@ -98,7 +98,9 @@ class Cluster:
         self._ids = itertools.count(1)
         self._owner = os.getpid()
         with receiver_handle.lock:
-            self._receiver = receiver_handle.acquire(for_cluster=True)
+            self._receiver = receiver_handle.acquire(
+                may_fork=start_method.fork_is_safe(), cluster=options.settings
+            )
             self._id = self._receiver.new_id()
             self._channel = self._receiver.open_channel(
                 OpenCluster(self._id, options.settings), Answer | Notice

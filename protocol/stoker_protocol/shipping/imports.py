@@ -14,8 +14,8 @@ _NEVER = {"__main__", *origins.EVERYWHERE}
 def libraries() -> dict[str, str]:
     """The version of each imported package that has one."""
     found = {
-        name: getattr(module, "__dict__", {}).get("__version__")
-        for name, module in list(sys.modules.items())
+        name: getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
+        for name in list(sys.modules)
         if "." not in name and name not in _NEVER
     }
     return {name: str(version) for name, version in found.items() if isinstance(version, str)}
@@ -45,8 +45,14 @@ def stamp_of(path: str | bytes) -> int:
 
 
 def _users_modules() -> Iterator[tuple[str, object, str]]:
-    for name, module in list(sys.modules.items()):
-        path = getattr(module, "__dict__", {}).get("__file__")
-        ours = name.startswith("_") or name.partition(".")[0] in _NEVER
-        if isinstance(path, str) and not ours and not origins.is_installed(path):
-            yield name, module, path
+    """It passes over installed packages by name, since in a fork a look at a module copies its page."""
+    skipped = set(_NEVER)
+    for name in sorted(sys.modules, key=len):
+        if name.startswith("_") or name.partition(".")[0] in skipped:
+            continue
+        module = sys.modules.get(name)
+        if isinstance(path := getattr(module, "__dict__", {}).get("__file__"), str):
+            if origins.is_installed(path):
+                skipped.add(name)
+            else:
+                yield name, module, path

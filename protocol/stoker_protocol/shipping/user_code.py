@@ -54,7 +54,8 @@ def exists(module: str) -> bool:
 
 
 def _imported_by(content: bytes) -> Iterator[str]:
-    for source, names in _IMPORT.findall(content):
+    lines = [line for line in content.split(b"\n") if b"import" in line]
+    for source, names in _IMPORT.findall(b"\n".join(lines)):
         for name in (source or names).decode().split(","):
             if words := name.replace(".", " ").split():
                 yield words[0]

@@ -202,6 +202,18 @@ def test_padded_rows_take_tokens_up_to_a_batch_that_is_too_large(compiled):
     ]
 
 
+@pytest.mark.parametrize("how", ["pad", Pad(7, "left")])
+@pytest.mark.parametrize("longest", [999, 9001])
+def test_large_padded_batches_at_odd_addresses(compiled, how, longest):
+    samples = [np.arange(longest - row * 7, dtype="i4") for row in range(70)]
+    writer = PaddedRows()
+    writer.learn(samples[0])
+    assert writer.begin(70) and not writer.fill(samples.__getitem__, range(70), 0, note())
+    packed = Packed(collations.apply(how, [writer.gathered()]))
+    packed.write(used := memoryview(bytearray(b"\xaa" * (packed.size + 4)))[4:])
+    assert_same(unpack(used), unpack(pack(collations.apply(how, samples))))
+
+
 def test_the_compiled_loop_writes_only_the_tasks_rows(compiled):
     layout = layout_of(np.zeros(100))
     with pytest.raises(ValueError, match="do not fit"):

@@ -1,7 +1,7 @@
 """What the loaders of one process share: the receiver, and the table of their jobs.
 
-The receiver starts with the first loader and ends with the last. One that is a fork serves no cluster, so a
-cluster that comes later gets a second.
+The receiver starts with the first loader and ends with the last. One that is a fork may be unfit for a
+cluster that comes later, which then gets a second.
 """
 
 import contextlib
@@ -19,7 +19,16 @@ from typing import Any, Protocol
 from stoker.launch import receiver_process, snapshot
 from stoker.launch.snapshot import JobPlan
 from stoker.logs import log
-from stoker.receiver.messages import CloseJob, Control, OpenCluster, OpenFeed, OpenJob, ToTrainer
+from stoker.receiver.messages import (
+    CloseJob,
+    ClusterSettings,
+    Control,
+    OpenCluster,
+    OpenFeed,
+    OpenJob,
+    ToTrainer,
+)
+from stoker_protocol.net.ucx import devices
 from stoker_protocol.shipping import job_identity
 from stoker_protocol.system import channel, machine, native_threads, signals
 from stoker_protocol.system.channel import Channel, Hangup
@@ -66,7 +75,7 @@ class JobHandle:
 class ReceiverHandle:
     """The trainer's handle on its receiver process."""
 
-    def __init__(self, *, may_fork: bool) -> None:
+    def __init__(self, *, may_fork: bool, alone: bool) -> None:
         budget = os.environ.get("STOKER_EXECUTOR_MEMORY") or str(machine.memory_share())
         if not budget.isdecimal():
             raise ValueError(f"STOKER_EXECUTOR_MEMORY must be a number of bytes, not {budget!r}")
@@ -74,6 +83,7 @@ class ReceiverHandle:
         self._control: Channel[ToTrainer] = Channel(ours, ToTrainer)
         private.add(self._control)
         self.forks = may_fork and receiver_process.may_be_a_fork()
+        self._alone = alone
         self._budget = int(budget)
         self._its_end = open(theirs, "rb", buffering=0)  # noqa: SIM115 (until it has started)
         private.add(self._its_end)
@@ -83,6 +93,9 @@ class ReceiverHandle:
         self.users = 0
         self._ids = itertools.count()
         self._jobs: dict[Hashable, JobHandle] = {}
+
+    def serves(self, cluster: ClusterSettings | None) -> bool:
+        return not self.forks or cluster is None or (self._alone and not _may_use_ucx(cluster))
 
     def start(self) -> None:
         """One that is a fork starts after the first snapshot, which takes longer to be ready."""
@@ -182,18 +195,26 @@ def _release_if_ours(owner: int, receiver: ReceiverHandle) -> None:
             receiver.release()
 
 
-def acquire(*, may_fork: bool = False, for_cluster: bool = False) -> ReceiverHandle:
-    """Call it under `lock`, and pair it with `release`. `may_fork` says that the trainer forks anyway."""
+def acquire(*, may_fork: bool = False, cluster: ClusterSettings | None = None) -> ReceiverHandle:
+    """Call it under `lock`, and pair it with `release`. `may_fork` says that a fork of the trainer is
+    safe."""
     for receiver in list(_receivers):
-        if receiver.users and not (for_cluster and receiver.forks):
+        if receiver.users and receiver.serves(cluster):
             receiver.users += 1  # first, since a collected loader may release at any moment
             if receiver.process and receiver.process.poll() is None:
                 return receiver
             receiver.release()
-    receiver = ReceiverHandle(may_fork=may_fork and not for_cluster)
+    alone = may_fork and cluster is not None and not _may_use_ucx(cluster) and receiver_process.is_alone()
+    receiver = ReceiverHandle(may_fork=may_fork and (alone or cluster is None), alone=alone)
     receiver.users += 1
     _receivers.append(receiver)
     return receiver
+
+
+def _may_use_ucx(cluster: ClusterSettings) -> bool:
+    return cluster.transport == "ucx" or (
+        cluster.transport == "auto" and not devices.obstacle(needs_rdma=True)
+    )
 
 
 def _after_fork() -> None:

@@ -1,8 +1,8 @@
 """Starts the receiver: as a fork of the trainer where that is safe and cheap, or as a fresh interpreter.
 
 A fork is ready in a tenth of the time. But it keeps the trainer's memory as it was for as long as it lives,
-and it may find a lock of a network library held for ever. So it serves only embedded loaders of a small
-trainer.
+so it is only for a small trainer. It serves a cluster only if no thread can have held a network library's
+lock as it was made, and never over UCX, whose state does not survive a fork.
 """
 
 import contextlib
@@ -11,12 +11,13 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 from stoker.launch import snapshot
 from stoker.receiver import process
-from stoker_protocol.system import signals
+from stoker_protocol.system import native_threads, signals
 from stoker_worker.process import after_fork, environment
 
 _MOST_KEPT_KIB = 1 << 20
@@ -67,6 +68,11 @@ def start(channel_fd: int, memory_budget: int, *, fork: bool) -> "subprocess.Pop
 
 def may_be_a_fork() -> bool:
     return _is_small() and sys.modules.keys().isdisjoint(_PATCHING)
+
+
+def is_alone() -> bool:
+    """Whether this thread is the only one that may be in a network library."""
+    return threading.active_count() == 1 and not native_threads.lost_in_a_fork(native_threads.ids())
 
 
 def _is_small() -> bool:

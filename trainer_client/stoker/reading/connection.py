@@ -56,7 +56,7 @@ class ReceiverConnection:
         self._jobs: list[receiver_handle.JobHandle] = []
         with receiver_handle.lock:
             self._receiver = receiver_handle.acquire(
-                may_fork=start.may_fork, for_cluster=bool(options.cluster)
+                may_fork=start.may_fork, cluster=options.cluster and options.cluster.settings
             )
             try:
                 local = remote = None

@@ -22,6 +22,7 @@ from stoker_worker.server.timeouts import SampleTimer
 _ORPHAN_SECONDS = 1.0
 _TICK_SECONDS = 0.25
 _NAP_SECONDS = 0.003
+_CROWD_SECONDS, _LONGEST_CROWD_SECONDS = 0.1, 1.0
 
 
 @dataclass
@@ -236,8 +237,19 @@ class Server:
         for report in (*processes.notices, processes.verdict):
             if report is not None and feed in self._feeds:
                 entry.report(report, [])
-        processes.grow_to(entry.workers)
+        self._grow(feed, time.monotonic() + _LONGEST_CROWD_SECONDS)
         self._grow_for_all_readers(processes)
+
+    def _grow(self, feed: int, deadline: float) -> None:
+        """Jobs that start together share the cores, so each gets one executor before any gets more."""
+        if entry := self._feeds.get(feed):
+            processes, now = self._jobs[entry.job], time.monotonic()
+            others = [other for other in self._jobs.values() if other is not processes]
+            if now < deadline and any(now - other.opened < _CROWD_SECONDS for other in others):
+                processes.grow_to(1)
+                self._loop.later(_CROWD_SECONDS / 2, lambda: self._grow(feed, deadline))
+            else:
+                processes.grow_to(entry.workers)
 
     def _grow_for_all_readers(self, processes: JobProcesses) -> None:
         if processes.exclusive:

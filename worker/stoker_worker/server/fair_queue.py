@@ -291,10 +291,11 @@ class FairQueue:
 
 
 def _executors_for_stream(queue: _FeedQueue, candidates: list[_Executor], stream: int) -> list[_Executor]:
-    """A stream stays where it was opened. A new one waits for an executor that has the fewest."""
+    """A stream stays where it was opened. A new one waits for an executor that has the fewest, which may be
+    one that is still starting."""
     if stream in queue.streams:
         return [queue.streams[stream]]
-    fewest = min((executor.streams for executor in candidates), default=0)
+    fewest = min(executor.streams for executor in candidates) if len(candidates) >= queue.limit else 0
     return [
         executor
         for executor in candidates

@@ -96,6 +96,7 @@ class JobProcesses:
         self._on_ended: Callable[[], None] | None = None
         self.executors: dict[int, Executor] = {}
         self.verdict: Ready | Broken | None = None
+        self.opened = time.monotonic()
         self.set_up_began: float | None = None
         self.notices: list[Notice] = []
 
