@@ -1,8 +1,8 @@
 """Starts the receiver: as a fork of the trainer where that is safe and cheap, or as a fresh interpreter.
 
 A fork is ready in a tenth of the time. But it keeps the trainer's memory as it was for as long as it lives,
-and it may find a lock of a network library held for ever. So it serves only embedded loaders of a small
-trainer.
+so it is only for a small trainer. It serves a cluster only if no thread can have held a network library's
+lock as it was made, and never over UCX, whose state does not survive a fork.
 """
 
 import contextlib
@@ -11,12 +11,13 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 from stoker.launch import snapshot
 from stoker.receiver import process
-from stoker_protocol.system import signals
+from stoker_protocol.system import native_threads, signals
 from stoker_worker.process import after_fork, environment
 
 _MOST_KEPT_KIB = 1 << 20
@@ -50,10 +51,10 @@ class Forked:
             os.kill(self.pid, signal.SIGKILL)
 
 
-def start(channel_fd: int, memory_budget: int, *, may_fork: bool) -> "subprocess.Popen[bytes] | Forked":
+def start(channel_fd: int, memory_budget: int, *, fork: bool) -> "subprocess.Popen[bytes] | Forked":
     """`channel_fd` stays the caller's. Signals stay blocked in it for good: it ends when the trainer does."""
     numbers = channel_fd, os.getpid(), memory_budget
-    if may_fork and _is_small() and sys.modules.keys().isdisjoint(_PATCHING):
+    if fork:
         return Forked(snapshot.fork_trainer(lambda: _run_in_fork(*numbers)))
     script = Path(process.__file__).with_name("__main__.py")
     with signals.blocked(signals.FROM_OUTSIDE):
@@ -63,6 +64,15 @@ def start(channel_fd: int, memory_budget: int, *, may_fork: bool) -> "subprocess
             pass_fds=[channel_fd],
             start_new_session=True,
         )
+
+
+def may_be_a_fork() -> bool:
+    return _is_small() and sys.modules.keys().isdisjoint(_PATCHING)
+
+
+def is_alone() -> bool:
+    """Whether this thread is the only one that may be in a network library."""
+    return threading.active_count() == 1 and not native_threads.lost_in_a_fork(native_threads.ids())
 
 
 def _is_small() -> bool:

@@ -56,7 +56,7 @@ class ReceiverConnection:
         self._jobs: list[receiver_handle.JobHandle] = []
         with receiver_handle.lock:
             self._receiver = receiver_handle.acquire(
-                may_fork=start.may_fork, for_cluster=bool(options.cluster)
+                may_fork=start.may_fork, cluster=options.cluster and options.cluster.settings
             )
             try:
                 local = remote = None
@@ -106,6 +106,7 @@ class ReceiverConnection:
 
     def fate(self) -> str:
         process = self._receiver.process
+        assert process
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(0.5)
         if process.returncode is not None and process.returncode < 0:
