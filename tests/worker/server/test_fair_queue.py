@@ -80,6 +80,19 @@ def test_a_feed_that_is_shut_out_gets_one_executor_over_the_budget():
     assert len(queue.assign(5 * PATIENCE_SECONDS)) == 1
 
 
+def test_streams_wait_for_executors_that_are_still_starting():
+    queue = FairQueue()
+    queue.add_feed(0, 0, 2)
+    queue.add_executor(0, 0)
+    for stream in range(2):
+        queue.submit(task(0, stream, stream=stream))
+    assert len(queue.assign(0)) == 1
+    queue.finish(0, 0.1)
+    assert queue.assign(0) == []
+    queue.add_executor(1, 0)
+    assert [executor for executor, _ in queue.assign(0)] == [1]
+
+
 def test_a_stream_stays_on_its_executor_until_that_dies():
     queue = queue_of(2)
     for stream in range(2):

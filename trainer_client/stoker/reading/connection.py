@@ -56,7 +56,8 @@ class ReceiverConnection:
         self._jobs: list[receiver_handle.JobHandle] = []
         with receiver_handle.lock:
             self._receiver = receiver_handle.acquire(
-                may_fork=start.may_fork, cluster=options.cluster and options.cluster.settings
+                may_fork=start.may_fork and start_method.fork_is_safe(),
+                cluster=options.cluster and options.cluster.settings,
             )
             try:
                 local = remote = None

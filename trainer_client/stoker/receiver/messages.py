@@ -31,6 +31,7 @@ class Settings(Record):
     cached: bool = False  # as far as the trainer can see
     variables: dict[str, str] = {}  # noqa: RUF012 (of its modules, if `share` has them imported afresh)
     in_order: bool = True
+    inline: bool = False
     live: bool = False  # see Ready; the receiver sets it
 
     @property

@@ -15,7 +15,7 @@ from stoker_protocol.layout import Columns, Leaf, LeafKind, columns_of, layout_o
 from stoker_protocol.ring import memfd
 from stoker_protocol.tree import unflatten
 from stoker_worker.executor import rows
-from stoker_worker.executor.rows import CompiledLoop, Kind, Step
+from stoker_worker.executor.rows import Kind, Step
 from stoker_worker.process.status_page import ROW
 
 _MEMORY_BYTES = 8 << 20  # a larger batch gains nothing
@@ -32,7 +32,7 @@ class PaddedRows:
         self._models: list[Any] = []  # an empty array for each leaf that is padded
         self._steps: tuple[Step, ...] = ()
         self._pause = self._paused = 0  # in batches
-        self._loop: CompiledLoop
+        self._loop: Any
         self._views: list[Any]
 
     def learn(self, sample: Any) -> None:
@@ -61,12 +61,13 @@ class PaddedRows:
             or (count + 64) * sum(self._columns.widths) + 64 * len(self._steps) > _MEMORY_BYTES // 2
         ):
             return False
-        self._loop = CompiledLoop(self._steps, self._memory, count, 0, 0, count)
+        self._loop = rows.CompiledLoop(self._steps, self._memory, count, 0, 0, count)  # type: ignore[attr-defined]
         self._views = self._columns.views(self._memory, count)
         return True
 
     def fill(self, get: Callable[[Any], Any], keys: Any, start: int, status: memoryview) -> tuple[Any] | None:
-        return self._loop.fill(get, keys, start, status, ROW)
+        missed: tuple[Any] | None = self._loop.fill(get, keys, start, status, ROW)
+        return missed
 
     def samples(self, stop: int) -> list[Any]:
         columns, others = self._columns, iter(self._loop.others())

@@ -185,9 +185,8 @@ class Runner:
         """Leaves the task's samples as rows, as a finished batch, or for another task to collate."""
         task, done = self._task, self._done
         if isinstance(made.writer, PaddedRows):
-            self._finish(
-                collations.apply(self._prepared.job.collate, [made.writer.gathered()]), task.order.rows
-            )  # type: ignore[arg-type]
+            pad: Any = self._prepared.job.collate
+            self._finish(collations.apply(pad, [made.writer.gathered()]), task.order.rows)
             return
         if made.writer:
             done.form, done.count = Form.ROWS, task.stop - task.first

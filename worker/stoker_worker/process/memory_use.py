@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 import resource
 import time
 from pathlib import Path
@@ -32,8 +31,9 @@ class Scale:
         ):
             return None
         size = self._weigh()
-        if self._empty is None:  # new memory shows without weighing, and only pages copied so far are missed
-            self._empty = size - max(0, _own_bytes() - self._size)
+        if self._empty is None:  # it has grown by its new memory, and by the pages that faults have copied
+            copied = min((_faults() - self._faults) * memfd.PAGE, _private_bytes())
+            self._empty = size - max(0, copied, _own_bytes() - self._size)
         return size - self._empty
 
     def _weigh(self) -> int:
@@ -100,14 +100,24 @@ def _own_bytes() -> int:
     return (resident - shared) * memfd.PAGE - malloc.kept_bytes()
 
 
-def _own_share() -> int:
-    """With pages that forks share counted by their share. Linux has the sum ready from 5.3 on."""
+def _sums() -> dict[bytes, int]:
+    """Over all mappings. Linux has them ready from 5.3 on."""
     try:
-        if os.path.exists("/proc/self/smaps_rollup"):
-            for line in Path("/proc/self/smaps_rollup").read_bytes().splitlines():
-                if line.startswith(b"Pss_Anon:"):
-                    return int(line.split()[1]) << 10
-        return _share_by_mapping("self")
+        lines = Path("/proc/self/smaps_rollup").read_bytes().splitlines()[1:]
+    except OSError:
+        return {}
+    return {name: int(size) << 10 for name, size, *_ in map(bytes.split, lines)}
+
+
+def _private_bytes() -> int:
+    sums = _sums()
+    return sums.get(b"Private_Dirty:", 0) - sums.get(b"Pss_Shmem:", 0) - malloc.kept_bytes()
+
+
+def _own_share() -> int:
+    """With pages that forks share counted by their share."""
+    try:
+        return _sums().get(b"Pss_Anon:") or _share_by_mapping("self")
     except OSError:
         return 0
 

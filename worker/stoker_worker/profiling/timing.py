@@ -21,6 +21,7 @@ from stoker_protocol.tree import flatten
 from stoker_worker.executor import runner
 from stoker_worker.executor.cached_samples import CachedSamples
 from stoker_worker.executor.job_setup import Prepared
+from stoker_worker.executor.padded_rows import PaddedRows
 from stoker_worker.executor.rows import RowWriter
 from stoker_worker.executor.sampling import Failure, Sampling
 from stoker_worker.profiling.events import Label, Ragged, Stack, Unpacked, Work
@@ -79,7 +80,9 @@ class TimedRunner(runner.Runner):
         with contextlib.nullcontext() if lap else self._recorder.span(Work.SET_EPOCH):
             super()._enter_lap(lap)
 
-    def _sampling(self, writer: RowWriter | None = None, cached: CachedSamples | None = None) -> Sampling:
+    def _sampling(
+        self, writer: RowWriter | PaddedRows | None = None, cached: CachedSamples | None = None
+    ) -> Sampling:
         if self._task.order.lap:
             return super()._sampling(writer, cached)
         made = _TimedSampling(

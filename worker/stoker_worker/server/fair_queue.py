@@ -54,6 +54,7 @@ class _FeedQueue:
     spent: float = 0.0  # its clock: by it anywhere, and while it had work by its owner's other queues
     own: float = 0.0  # by it alone, which decides among the queues of one owner
     elsewhere: float = 0.0  # the part of `spent` that was on other workers
+    staffed: bool = False  # all its executors have started
     known: bool = False  # it has had a task
     had: float = 0.0  # by its loader in all, as far as is known here
     out: float = 0.0  # the work ahead of its newest task, as far as that counts
@@ -295,7 +296,8 @@ def _executors_for_stream(queue: _FeedQueue, candidates: list[_Executor], stream
     one that is still starting."""
     if stream in queue.streams:
         return [queue.streams[stream]]
-    fewest = min(executor.streams for executor in candidates) if len(candidates) >= queue.limit else 0
+    queue.staffed |= len(candidates) >= queue.limit
+    fewest = min((executor.streams for executor in candidates), default=0) if queue.staffed else 0
     return [
         executor
         for executor in candidates

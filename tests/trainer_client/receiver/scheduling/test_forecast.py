@@ -40,7 +40,8 @@ def test_tasks_cover_the_batch_and_split_no_segment(rows, workers, largest_worke
 
 
 def test_samples_that_were_never_timed_are_taken_as_slow():
-    assert Forecast(settings()).cut(64) == segment_bounds(64)
+    assert Forecast(settings(workers=2)).cut(64) == (0, 16, 32, 48, 64)
+    assert Forecast(settings(workers=8)).cut(64) == segment_bounds(64)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ class Forecast:
     def __init__(self, settings: Settings) -> None:
         self.workers = self.largest_worker = settings.workers
         self.distance = Distance()
-        self._prefetch = settings.prefetch
+        self._prefetch, self._inline = settings.prefetch, settings.inline
         self._widened = self._timed = 0
         self._seen: Layout | None = None
         self._row_bytes: dict[Form, float] = {}
@@ -79,7 +79,7 @@ class Forecast:
         """Where a batch's tasks start, and its end. Until samples have been timed, they are taken as slow."""
         bounds = segment_bounds(rows)
         if self.row_seconds is None:
-            return _in_parts(bounds, 2 * self.workers if self.workers > 1 else 1)
+            return _in_parts(bounds, 1 if self._inline else 2 * self.workers)
         seconds = self.row_seconds * rows
         if seconds < 2 * _LEAST_TASK_SECONDS:
             return 0, rows
