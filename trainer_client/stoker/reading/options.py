@@ -96,7 +96,6 @@ class Options:
             name=self.name.encode(errors="backslashreplace").decode(),
             one_lap=isinstance(self.source, sources.AdaptedStreams),
             share=self.share and not self.inline,
-            inline=self.inline,
             in_order=not (isinstance(thing := sources.callback_of(self.source), Adapter) and thing.any_order),
             cached=self.given_source is not self.source,
             windowed=bool((plan := plan_of(self.source)) and not plan.indexed),

@@ -432,9 +432,10 @@ class Reader:
         if fault:
             self._feed.discard(delivery)
             raise self._error(delivery, fault, self._feed.connection.original_error())
-        verb = "skipped" if options.on_error == "skip" else "replaced"
-        setattr(self.counters, verb, getattr(self.counters, verb) + len(delivery.forgiven))
         for fault in delivery.forgiven:
+            # A window's record has no row that another could take.
+            verb = "skipped" if options.on_error == "skip" or fault.row < 0 else "replaced"
+            setattr(self.counters, verb, getattr(self.counters, verb) + 1)
             log(
                 logging.WARNING,
                 options.name,

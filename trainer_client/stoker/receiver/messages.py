@@ -36,7 +36,6 @@ class Settings(Record):
     cached: bool = False  # as far as the trainer can see
     variables: dict[str, str] = {}  # noqa: RUF012 (of its modules, if `share` has them imported afresh)
     in_order: bool = True
-    inline: bool = False
     live: bool = False  # see Ready; the receiver sets it
     windowed: bool = False  # a pipeline that goes by windows, as far as the trainer can see
     inline: bool = False

@@ -12,7 +12,7 @@ from stoker_protocol.arguments import show
 from stoker_protocol.faults import fault_of
 from stoker_protocol.files.description import BadFile, shown
 from stoker_protocol.messages.local import Kept
-from stoker_protocol.messages.tasks import REOPENING, Fault
+from stoker_protocol.messages.tasks import IDLE, REOPENING, Fault
 from stoker_protocol.messages.windows import Items, Locator, Summary, Window
 from stoker_protocol.ring import memfd
 from stoker_protocol.steps.calls import BadStep, Calls
@@ -179,8 +179,11 @@ class Windows:
             fault = fault_at(self.origin(window, record), error)
             if not self.forgives:
                 raise WindowFailed(fault, error.__cause__ if isinstance(error, BadStep | BadFile) else error)
+            fault.row = IDLE
             forgiven.append(
-                fault if len(forgiven) < _FORGIVEN_IN_FULL else Fault(fault.summary, origin=fault.origin)
+                fault
+                if len(forgiven) < _FORGIVEN_IN_FULL
+                else Fault(fault.summary, row=IDLE, origin=fault.origin)
             )
 
         self._begin(window)
