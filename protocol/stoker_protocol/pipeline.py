@@ -165,8 +165,8 @@ class Pipeline(Planned):
     def _indexed_origin(self, what: str) -> Any:
         if not self._plan.indexed:
             raise TypeError(
-                f"a pipeline that reads files, mixes or changes the count of its samples has no {what}: give it "
-                "to a stoker.Loader as its source, or iterate it"
+                f"a pipeline that reads files, mixes or changes the count of its samples has no {what}: give "
+                "it to a stoker.Loader as its source, or iterate it"
             )
         return self._plan.sources[0].origin
 

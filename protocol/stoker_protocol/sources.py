@@ -269,8 +269,9 @@ def check_pipeline_source(source: Any) -> None:
     indexed = not isinstance(source, Callback | Map | Streams) and hasattr(type(source), "__len__")
     if not indexed or describe(source, measure=False).kind is not Kind.INDEXED:
         raise TypeError(
-            f"source must have __len__ and __getitem__, or be a Factory of such, and {arguments.show(source)} is "
-            "neither. A stream cannot be read again in parts: use stoker.read for its files, or stoker.Streams"
+            "source must have __len__ and __getitem__, or be a Factory of such, and "
+            f"{arguments.show(source)} is neither. A stream cannot be read again in parts: use stoker.read "
+            "for its files, or stoker.Streams"
         )
 
 

@@ -1,4 +1,4 @@
-"""A plain serial program that defines a pipeline's order. It shares only the hashes and the shuffle with Stoker.
+"""A serial program that defines a pipeline's order. It shares only hashes and the shuffle with Stoker.
 
 A source here is `(files, steps)`. Each file is a list of records and makes one block; `files` is a `range`
 for an indexed source. A step is a function from a window's list of samples to another.

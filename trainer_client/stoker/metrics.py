@@ -1,7 +1,8 @@
 """A trainer's own metrics. Names and labels are public, and only ever grow: see docs/observability.md."""
 
 import weakref
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, Self, runtime_checkable
 
 from prometheus_client import CollectorRegistry, start_http_server
@@ -39,6 +40,19 @@ _FROM_STATS = {
     "ring_limit_bytes": ("memory", "What the ring may hold."),
     "setup_seconds": ("setup_seconds", "From construction to the end of set-up."),
     "first_batch_seconds": ("first_batch_seconds", "From construction to the first batch taken."),
+}
+# By metric: the keys of a source in stats(), and the help. Several keys are told apart by `kind`.
+_OF_SOURCES = {
+    "source_items_total": (["items"], "A pipeline's items that this rank has taken."),
+    "source_passes_total": (["passes"], "Whole passes through a pipeline's source."),
+    "source_records_total": (
+        ["records", "filtered", "skipped", "split", "truncated", "dropped"],
+        "Records that the order has reached, on all ranks, and the samples that steps have left out or cut.",
+    ),
+    "source_tokens_total": (
+        ["tokens", "padding", "truncated_tokens", "dropped_tokens"],
+        "What pack and bucket have kept, added and left out, on all ranks.",
+    ),
 }
 
 
@@ -82,11 +96,42 @@ class Collector:
             for limit in _LIMITS:
                 limits.add_metric([name, limit], int(stats.get("limit") == limit))
         yield limits
+        yield from _of_sources({name: stats.get("sources") or {} for name, stats in all_stats.items()})
 
     def _rising(self, name: str, key: str, value: float) -> float:
         """`wait_seconds` can dip as a wait ends, which Prometheus would take for a restart."""
         self._highest[name, key] = max(value, self._highest.get((name, key), 0))
         return self._highest[name, key]
+
+
+def _of_sources(by_loader: dict[str, dict[str, Any]]) -> Iterator[Metric]:
+    """Sources whose labels are equal once they are cut short add up."""
+    sources = [
+        ((loader, label(name)), own) for loader, each in by_loader.items() for name, own in each.items()
+    ]
+
+    def family(metric: str, text: str, more: list[str], values: Iterable[tuple[Any, float]]) -> Metric:
+        sums: defaultdict[tuple[str, ...], float] = defaultdict(float)
+        for labels, value in values:
+            sums[labels] += value
+        made = CounterMetricFamily(_PREFIX + metric, text, labels=["loader", "source", *more])
+        for labels, value in sums.items():
+            made.add_metric(labels, value)
+        return made
+
+    for metric, (keys, text) in _OF_SOURCES.items() if sources else ():
+        several = len(keys) > 1
+        values = [((*labels, *[key] * several), own[key]) for labels, own in sources for key in keys]
+        yield family(metric, text, ["kind"] * several, values)
+    steps = [
+        ((*labels, label(step)), seconds)
+        for labels, own in sources
+        for step, seconds in own["step_seconds"].items()
+    ]
+    if steps:
+        yield family(
+            "source_step_seconds_total", "Executors' time in each step of a pipeline.", ["step"], steps
+        )
 
 
 class Server:

@@ -1,4 +1,4 @@
-"""A pipeline's steps: how they are described, and how they run. In executors, and in a trainer that iterates one.
+"""A pipeline's steps, as descriptions and as code. They run in executors, or where a pipeline is iterated.
 
 It may import `files`, `determinism` and `messages`, and the forms of a sample.
 """

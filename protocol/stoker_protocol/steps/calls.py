@@ -55,7 +55,8 @@ def results_of(step: MapStep, given: list[Any], result: Any) -> list[Any]:
         raise BadStep(f"is in a batch for which map returned a {type(result).__name__}, and not a list")
     if len(result) != len(given):
         raise BadStep(
-            f"is in a batch of {len(given)} for which map returned {len(result)}: use flat_map or filter for that"
+            f"is in a batch of {len(given)} for which map returned {len(result)}: use flat_map or filter for "
+            "that"
         )
     return list(result)  # type: ignore[call-overload,no-any-return]
 

@@ -9,6 +9,7 @@ from stoker_protocol.files.description import Files
 from stoker_protocol.messages.windows import PipelineShape, SourceShape, Stage
 
 LONE = "source"  # the name of a source that is in no mix
+READING = "0 read"  # the label before those of the steps
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Source:
     def labels(self) -> list[str]:
         """Of reading and of each step, as in "2 map(tokenize)"."""
         named = [f"{_VERBS[type(step)]}({_argument(step)})" for step in self.steps]
-        return [f"{number} {text}" for number, text in enumerate(["read", *named])]
+        return [READING, *(f"{number} {text}" for number, text in enumerate(named, 1))]
 
     def shape(self, length: int | None) -> SourceShape:
         steps = self.window_steps

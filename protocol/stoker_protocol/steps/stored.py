@@ -17,8 +17,8 @@ from stoker_protocol.steps.calls import BadStep
 MAX_WINDOW_BYTES = 2 << 30
 MAX_ITEMS_A_RECORD = 1 << 20
 TOO_LARGE = (
-    f"makes its window larger than {MAX_WINDOW_BYTES >> 30} GiB. Move the maps that enlarge samples behind the "
-    "last filter, flat_map, pack or bucket, or ask for fewer records with .windows(records=...)"
+    f"makes its window larger than {MAX_WINDOW_BYTES >> 30} GiB. Move the maps that enlarge samples behind "
+    "the last filter, flat_map, pack or bucket, or ask for fewer records with .windows(records=...)"
 )
 _END = struct.Struct("<Q")
 

@@ -13,3 +13,14 @@ def corpus(tmp_path):
         return stoker.read(tmp_path / name).windows(records=8, per_round=3)
 
     return make
+
+
+@pytest.fixture(scope="session", autouse=True)
+def event_loop_of_async_maps():
+    """It lasts as long as its process, and so is not something that the first test to use it leaves
+    behind."""
+
+    async def same(item):
+        return item
+
+    assert list(stoker.Pipeline([1]).map(same)) == [1]

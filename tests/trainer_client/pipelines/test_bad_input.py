@@ -161,7 +161,7 @@ def test_bad_files_are_named(load, corpus, tmp_path, workers):
     pipeline, file = corpus(name="cut", extension="jsonl.gz").map(id_of), tmp_path / "cut/0002.jsonl.gz"
     file.write_bytes(file.read_bytes()[:-20])
     for use in flat, len:
-        with pytest.raises(stoker.SampleError, match="0002.jsonl.gz"):
+        with pytest.raises(stoker.SampleError, match=r"0002.jsonl.gz"):
             use(load(pipeline, 5, workers=workers, on_error="skip"))
 
 
@@ -172,7 +172,7 @@ def test_a_store_that_fails_now_and_then_or_forbids(load, corpus, tmp_path):
         server.faults.extend([503, None, "reset"])
         assert flat(load(pipeline, 8)) == list(range(60))
         server.status = 403
-        with pytest.raises(stoker.SourceError, match="0000.parquet"):
+        with pytest.raises(stoker.SourceError, match=r"0000.parquet"):
             flat(load(pipeline, 8))
 
 
@@ -181,7 +181,7 @@ def test_a_filter_that_passes_nothing_is_reported(load, corpus, caplog, workers)
     assert flat(load(nothing, 4, workers=workers)) == []
     assert "Does a filter pass nothing?" in caplog.text
     endless = mix({"code": nothing, "web": TEN}, {"code": 1, "web": 1})
-    with pytest.raises(stoker.SampleError, match="the source 'code' .* gives no item in a whole pass"):
+    with pytest.raises(stoker.SampleError, match=r"the source 'code' .* gives no item in a whole pass"):
         flat(load(endless, 4, steps=math.inf, workers=workers))
     with pytest.raises(stoker.SourceError, match="'code' gives no item"):
         list(itertools.islice(endless, 4))

@@ -1,4 +1,4 @@
-"""Seeded random pipelines against their serial definition, on changing world sizes, under kills and resumes."""
+"""Random pipelines against their serial definition, under kills and resumes on other world sizes."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Windows on workers: made once for all ranks, dropped when they are spent, and made again when they are lost."""
+"""Windows on workers: made once for all ranks, dropped when spent, and made again when lost."""
 
 import itertools
 import math
@@ -6,12 +6,12 @@ import os
 import time
 from collections import Counter
 
+import cluster_fixtures
 import corpora
 import node_workers
 import numpy as np
 import psutil
 import pytest
-from cluster_fixtures import connect, serve, token_and_log  # noqa: F401
 from file_server import FileServer
 from oracle import flat, warnings_in
 
@@ -19,6 +19,11 @@ import stoker
 from stoker import Pipeline
 
 node = node_workers.node
+connect, serve, token_and_log = (
+    cluster_fixtures.connect,
+    cluster_fixtures.serve,
+    cluster_fixtures.token_and_log,
+)
 
 
 def id_of(record):

@@ -34,7 +34,7 @@ def test_an_indexed_source_with_maps_is_an_indexed_source(load, workers):
     def draw(index):
         return index, stoker.rng().integers(1 << 30), stoker.rng().integers(1 << 30)
 
-    pipeline = Pipeline(Indexed(50, lambda index: draw(index)[:2])).map(
+    pipeline = Pipeline(Indexed(50, lambda index: (index, stoker.rng().integers(1 << 30)))).map(
         lambda pair: (*pair, stoker.rng().integers(1 << 30))
     )
     loader = load(pipeline, 8, shuffle=True, workers=workers)

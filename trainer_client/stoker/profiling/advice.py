@@ -54,8 +54,8 @@ def cost_of(calls: Calls, source: Source, batch_size: int | None, key_seconds: f
 
     return Cost(
         rows,
-        rows * (mean(lambda span: span.seconds) + extra),
-        rows * (mean(lambda span: span.cpu) + extra),
+        rows * (mean(lambda span: span.seconds) + extra + calls.steps.seconds),
+        rows * (mean(lambda span: span.cpu) + extra + calls.steps.cpu),
         rows * mean(lambda span: span.size),
         rows * key_seconds,
         calls.unpacking,
@@ -84,7 +84,7 @@ def delivered_pace(waits: list[tuple[float, float]]) -> float | None:
 
 def made_pace(calls: Calls, cost: Cost, executors: int) -> float | None:
     """Seconds a batch, by when the samples were made: for a run in which hardly a batch was finished."""
-    if calls.warm_ups or len(calls.made) < 2 * executors:
+    if calls.warm_ups or calls.steps.figures or len(calls.made) < 2 * executors:
         return None
     seconds = max(span.end for span in calls.made) - min(span.start for span in calls.made)
     return seconds * cost.rows / calls.count if seconds >= SLOW_SECONDS else None
@@ -144,6 +144,8 @@ def notes(cost: Cost, source: Source, startup: Startup) -> list[str]:
             "Counts of executors hold only if their waits overlap, which those for one lock or a saturated "
             "disk do not."
         )
+    if cost.mostly_waits and source.kind == "pipeline":
+        found.append("A map that waits can have many calls in flight in each executor: give it concurrency=.")
     if source.streams:
         found.append(
             f"{counted(source.streams, 'stream')} cannot give a batch in under "

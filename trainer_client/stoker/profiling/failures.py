@@ -23,6 +23,8 @@ _DOING = {
     Work.FIND: "finding {}",
     Work.KEYS: "drawing the Map's keys",
     Work.OPEN: "opening a stream",
+    Work.WINDOW: "the work on {!r}",
+    Work.GROUPED_MAPS: "a map with batch or concurrency",
     Work.COLLATE: "the collate",
     Work.SET_EPOCH: "set_epoch",
     Work.WORKER_INIT: "worker_init",

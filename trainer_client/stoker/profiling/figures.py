@@ -7,7 +7,7 @@ from stoker_worker.profiling.events import Label
 
 class Source(Struct):
     name: str
-    kind: str | None = None  # indexed, callback, map, iterable or streams
+    kind: str | None = None  # indexed, callback, map, iterable, streams or pipeline
     length: int | None = None
     streams: int = 0
     factory: bool = False
@@ -81,6 +81,13 @@ class Samples(Struct):
     functions: list[Function]
 
 
+class Step(Struct):
+    source: str
+    step: str
+    seconds: float  # for each item that the pipeline delivers
+    share: float
+
+
 class Run(Struct):
     batch_size: int | None
     executors: int
@@ -131,3 +138,4 @@ class Figures(Struct):
     samples: Samples | None
     run: Run
     advice: Advice | None
+    steps: list[Step] = []

@@ -1,6 +1,7 @@
 """The course of one profile. Whatever ends it, the log holds all that happened until then."""
 
 import contextlib
+import math
 import os
 import secrets
 import sys
@@ -35,6 +36,7 @@ _AT_HAND = {"__main__", "cloudpickle", "numpy", *origins.EVERYWHERE}
 class ProfileRun:
     def __init__(self, request: Request) -> None:
         self.request = request
+        self.batch_size = request.batch_size
         self.log = Log()
         self.taken = Taken()
         self.stage = "setup"
@@ -154,11 +156,18 @@ class ProfileRun:
             self._closing.callback(logbooks.evict, self._cluster, factory, **job)
         job |= {"cluster": self._cluster, "workers": request.workers, "name": request.name, "shard": (0, 1)}
         loader = self._closing.enter_context(Loader(factory, request.batch_size, **job))
-        driver.await_set_up(loader, request, self._look)
-        if any(described.kind == "indexed" for described in self._look().notes(Described)):
-            # Only set-up can tell whether it may be shuffled. The key has this loader share that set-up.
-            loader = self._closing.enter_context(Loader(factory, request.batch_size, shuffle=True, **job))
+        try:
             driver.await_set_up(loader, request, self._look)
+        except (ValueError, StokerError):
+            if not any(each.endless or each.bucketed for each in self._look().notes(Described)):
+                raise
+        # Only set-up can tell which arguments it takes. The key has the next loader share that set-up.
+        for described in self._look().notes(Described)[:1]:
+            if described.kind in ("indexed", "pipeline"):
+                self.batch_size = None if described.bucketed else request.batch_size
+                job |= {"shuffle": True, "steps": math.inf if described.endless else None}
+                loader = self._closing.enter_context(Loader(factory, self.batch_size, **job))
+                driver.await_set_up(loader, request, self._look)
         self.stage = "samples"
         try:
             driver.take_batches(loader, request, self.taken, self._look)

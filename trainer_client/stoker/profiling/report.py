@@ -19,6 +19,7 @@ from stoker.profiling.profile_run import ProfileRun
 from stoker.profiling.samples import Calls
 from stoker.profiling.startup import Start
 from stoker.profiling.units import counted, duration
+from stoker_protocol.arguments import show
 from stoker_worker.profiling.events import Described, Ragged
 
 
@@ -57,6 +58,7 @@ def report_of(profiled: ProfileRun) -> Report:
     found.sort(key=lambda finding: (finding.cause not in lasting, -finding.seconds))
     error = failures.error_of(profiled, source)
     report = Report("", found, error, profiled.interrupted, source, startup, calls.figures(), run, advised)
+    report.steps = calls.steps.figures
     report.verdict = _verdict(report, calls)
     return report
 
@@ -71,7 +73,7 @@ def _run(profiled: ProfileRun) -> Run:
     request, taken = profiled.request, profiled.taken
     seconds = taken.waits[-1][1] - taken.waits[0][0] if taken.waits else 0.0
     return Run(
-        batch_size=request.batch_size,
+        batch_size=profiled.batch_size,
         executors=request.workers + sum(worker.executors for worker in profiled.workers),
         workers=[worker.address for worker in profiled.workers],
         bandwidth=profiled.bandwidth,
@@ -110,8 +112,13 @@ def _verdict(report: Report, calls: Calls) -> str:
     samples = report.samples
     if samples is None:
         return "Interrupted before the first sample." if report.interrupted else "The source gave no samples."
+    start = f"No fault found. Start-up takes {duration(report.startup.seconds)}"
+    if report.steps:
+        worst = max(report.steps, key=lambda step: step.seconds)
+        source = f" of {show(worst.source)}" * (len({step.source for step in report.steps}) > 1)
+        seconds = samples.mean_seconds + calls.steps.seconds
+        return f"{start}, and an item {duration(seconds)}, most of all in step {worst.step}{source}."
     where = functions.culprit(functions.stacks_of(calls.made)) if samples.mean_seconds > 1e-3 else None
-    return (
-        f"No fault found. Start-up takes {duration(report.startup.seconds)}, and a sample "
-        f"{duration(samples.mean_seconds)}" + (f", most of all in {where}." if where else ".")
+    return f"{start}, and a sample {duration(samples.mean_seconds)}" + (
+        f", most of all in {where}." if where else "."
     )

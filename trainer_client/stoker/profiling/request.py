@@ -11,6 +11,7 @@ from stoker.loader import Loader
 from stoker_protocol import arguments, sources
 from stoker_protocol.arguments import show
 from stoker_protocol.limits import MAX_BATCH_SIZE, MAX_WORKERS
+from stoker_protocol.steps.description import plan_of
 from stoker_protocol.system import machine
 from stoker_worker.profiling.survey import is_builder, is_loader
 
@@ -87,7 +88,8 @@ class Request:
         if named:
             _check_name("collate", self.collate)
         self.env = sources.job_of((), "stack" if named else self.collate, self.worker_init, self.env).env
-        if self.batch_size is None and self.collate != "stack":
+        plan = plan_of(self.source)
+        if self.batch_size is None and self.collate != "stack" and not (plan and plan.sources[0].batches):
             raise ValueError("collate conflicts with batch_size=None, which yields items as they are")
 
     def _check_cluster(self) -> None:

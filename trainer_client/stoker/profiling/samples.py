@@ -7,6 +7,7 @@ import numpy as np
 from stoker.profiling import functions
 from stoker.profiling.figures import Samples, Slow
 from stoker.profiling.spans import Log, Process, Span
+from stoker.profiling.steps import Steps
 from stoker_worker.profiling.events import Unpacked, Work
 
 _ROWS = 5
@@ -28,6 +29,7 @@ class Calls:
                 (self.made if span.finished else self.unfinished).append(span)
                 self.count += span.count
         self._streamed = streamed
+        self.steps = Steps(log)
         self.collates = [span for span in log.calls(Work.COLLATE) if span.count]
         self.median = statistics.median([span.seconds / span.count for span in self.made] or [0.0])
         odd = {span for span in self.made + self.unfinished if self._stands_out(span)}
@@ -78,7 +80,7 @@ class Calls:
             mean_bytes=sum(span.size for span in made) / count,
             max_bytes=max(span.size // span.count for span in made),
             slowest=list(map(self.slow, sorted(made + stuck, key=lambda span: -span.seconds)[:_ROWS])),
-            functions=functions.slowest(functions.stacks_of(made) + functions.stacks_of(self.collates)),
+            functions=functions.slowest(functions.stacks_of([*made, *self.collates, *self.steps.spans])),
         )
 
     def slow(self, span: Span) -> Slow:

@@ -4,7 +4,7 @@ import os
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from stoker.profiling.figures import Advice, Figures, Function, Pickle, Run, Samples, Startup
+from stoker.profiling.figures import Advice, Figures, Function, Pickle, Run, Samples, Startup, Step
 from stoker.profiling.units import counted, duration, size
 from stoker_protocol.arguments import show
 from stoker_protocol.inspection.origins import below_packages
@@ -23,6 +23,8 @@ def render(report: Figures) -> str:
     sections = [_title(report), _lead(report)]
     if report.startup.seconds or report.startup.pickle:
         sections.append(_startup(report.startup))
+    if report.steps:
+        sections.append(_steps(report.steps))
     if report.samples:
         sections.append(_samples(report.samples))
     if report.advice:
@@ -82,6 +84,14 @@ def _pickle(pickle: Pickle) -> Iterator[str]:
             (size(a.bytes), duration(a.seconds), a.path, a.type + ", cannot be pickled" * bool(a.error))
             for a in pickle.attributes
         ],
+    )
+
+
+def _steps(steps: list[Step]) -> Iterator[str]:
+    yield f"Steps: {duration(sum(step.seconds for step in steps))} for each delivered item"
+    yield from _table(
+        ("time", "share", "step", "source"),
+        [(duration(step.seconds), f"{step.share:.0%}", step.step, step.source) for step in steps],
     )
 
 

@@ -439,7 +439,8 @@ class Reader:
             log(
                 logging.WARNING,
                 options.name,
-                f"{verb} {fault.origin or 'sample ' + show(self._index(delivery, fault))}, which {fault.summary}",
+                f"{verb} {fault.origin or 'sample ' + show(self._index(delivery, fault))}, which "
+                f"{fault.summary}",
             )
 
     def _error(self, delivery: Delivery, fault: Fault, original: BaseException | None) -> SampleError:

@@ -152,8 +152,8 @@ class PipelineTasks:
                 for row, key in zip(rows, keys, strict=True)
             ]
         # Any that the store lacks are made now, since that would disturb the seeds of the items.
-        for window in {order.picks[row][0] for row in rows if row not in order.given}:
-            self.windows.items(order.windows[window])
+        for number in {order.picks[row][0] for row in rows if row not in order.given}:
+            self.windows.items(order.windows[number])
         wanted = []
         for row in rows:
             window, item = order.windows[order.picks[row][0]], order.picks[row][1]

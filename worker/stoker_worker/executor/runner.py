@@ -78,7 +78,7 @@ class Runner:
         self._feeds: set[int] = set()
         plan = None if prepared.job.caching else plan_of(prepared.source)
         this = weakref.proxy(self)
-        self.pipeline = plan and PipelineTasks(prepared, plan, status, lambda: this.seeder)
+        self.pipeline = PipelineTasks(prepared, plan, status, lambda: this.seeder) if plan else None
         # Of the running task:
         self._task: Task
         self._ring: RingView

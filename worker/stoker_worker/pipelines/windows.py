@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -16,7 +17,7 @@ from stoker_protocol.messages.tasks import IDLE, REOPENING, Fault
 from stoker_protocol.messages.windows import Items, Locator, Summary, Window
 from stoker_protocol.ring import memfd
 from stoker_protocol.steps.calls import BadStep, Calls
-from stoker_protocol.steps.description import Plan
+from stoker_protocol.steps.description import READING, Plan
 from stoker_protocol.steps.stored import StoredItems
 from stoker_protocol.steps.window_steps import IndexedRecords, Records, WindowRun
 from stoker_worker.process import stopping
@@ -136,7 +137,7 @@ class Windows:
         from stoker_protocol.files.blocks import BlockReader
 
         source, block = self._plan.sources[window.source], window.block
-        row, self._status[ROW] = self._status[ROW], REOPENING
+        row, self._status[ROW], started = self._status[ROW], REOPENING, time.perf_counter()
 
         def place(at: Locator) -> tuple[Any, ...]:
             return window.source, block.file.path, block.file.version, block.start, block.stop, at
@@ -156,9 +157,8 @@ class Windows:
             if len(self._readers) > _OPEN_READERS:
                 self._readers.popitem(last=False)[1].close()
             self._status[ROW] = row
-            summary = Summary(
-                cut.count, cut.following, cut.digest, cut.count, out.tell(), {"records": cut.count}
-            )
+            counts = {"records": cut.count, READING: time.perf_counter() - started}
+            summary = Summary(cut.count, cut.following, cut.digest, cut.count, out.tell(), counts)
             return self._keep(Kept(window.raw_key, b"", summary, []), out)
 
     def make(self, window: Window, read: Summary | None) -> Kept:
@@ -196,6 +196,7 @@ class Windows:
             status[ROW] = row
             counts: dict[str, int | float] = {"records": len(records), "skipped": len(forgiven), **run.counts}
             counts.update(zip(source.labels(), run.seconds, strict=False))
+            counts[READING] += read.counts.get(READING, 0)
             summary = replace(read, items=items, size=out.tell(), counts=counts)
             return self._keep(Kept(window.key, window.raw_key, summary, forgiven), out)
 

@@ -19,6 +19,8 @@ class Work(enum.StrEnum):
     TASK = "task"
     SET_EPOCH = "set_epoch"
     OPEN = "open"
+    WINDOW = "window"  # a pipeline's: reading one, or running its steps
+    GROUPED_MAPS = "grouped maps"  # a task's items, up to the last map with `batch` or `concurrency`
     SAMPLE = "sample"
     COLLATE = "collate"
 
@@ -78,6 +80,8 @@ class Described(Record):
     length: int | None
     streams: int
     factory: bool  # the user has it built on workers already
+    endless: bool = False
+    bucketed: bool = False
 
 
 class Defined(Record):
@@ -119,4 +123,14 @@ class Unpacked(Record):
     seconds: float
 
 
-Event = Began | Ended | Ticks | Described | Defined | Pickling | Drawn | Ragged | Unpacked
+class Stepped(Record):
+    """The seconds of a pipeline's steps, by label, for so many items of one source."""
+
+    pid: int
+    source: str
+    in_window: bool
+    items: int
+    seconds: dict[str, float]
+
+
+Event = Began | Ended | Ticks | Described | Defined | Pickling | Drawn | Ragged | Unpacked | Stepped

@@ -39,7 +39,10 @@ def describe(recorder: Recorder, source: Any, length: int | None, *, factory: bo
     if isinstance(source, Map):
         length = len(source.keys) if isinstance(source.keys, Sized) else None
     kind = "iterable" if info.streams and not isinstance(source, sources.Streams) else info.kind.value
-    recorder.pen.write(Described(recorder.pid, kind, clipped(info.name), length, info.streams, factory))
+    shape = bool(info.pipeline and info.pipeline.schedule), info.bucketed
+    recorder.pen.write(
+        Described(recorder.pid, kind, clipped(info.name), length, info.streams, factory, *shape)
+    )
 
 
 def first_keys(recorder: Recorder, source: Map, count: int, seconds: float) -> list[Any]:

@@ -1,6 +1,7 @@
 """The runner of a profiled job: it makes a span of each task, and of each call of the user's code."""
 
 import contextlib
+import functools
 import itertools
 import numbers
 import time
@@ -14,9 +15,11 @@ from stoker_protocol.collate import Mismatch
 from stoker_protocol.faults import clipped
 from stoker_protocol.messages.orders import Read
 from stoker_protocol.messages.tasks import Done, Form, Kind, Task
+from stoker_protocol.messages.windows import Chore
 from stoker_protocol.packing import Packed, unpack
 from stoker_protocol.ring.memfd import RingView
 from stoker_protocol.sources import Map, callback_of
+from stoker_protocol.steps.description import plan_of
 from stoker_protocol.tree import flatten
 from stoker_worker.executor import runner
 from stoker_worker.executor.cached_samples import CachedSamples
@@ -24,6 +27,7 @@ from stoker_worker.executor.job_setup import Prepared
 from stoker_worker.executor.padded_rows import PaddedRows
 from stoker_worker.executor.rows import RowWriter
 from stoker_worker.executor.sampling import Failure, Sampling
+from stoker_worker.profiling import pipeline_steps
 from stoker_worker.profiling.events import Label, Ragged, Stack, Unpacked, Work
 from stoker_worker.profiling.recorder import Recorder, headline
 from stoker_worker.profiling.stacks import entry_of
@@ -37,7 +41,8 @@ class TimedRunner(runner.Runner):
     def __init__(self, prepared: Prepared, status: memoryview, recorder: Recorder) -> None:
         super().__init__(prepared, status)
         self._recorder = recorder
-        self._entry = entry_of(callback_of(prepared.source))
+        self._plan = plan_of(prepared.source)
+        self._entry = () if self._plan else entry_of(callback_of(prepared.source))
         self._unpackings = 0
         self._packed: Packed | None = None
         take = self._streams.take
@@ -52,9 +57,13 @@ class TimedRunner(runner.Runner):
     def run(self, task: Task, ring: RingView) -> tuple[Done, list[int]]:
         if task.order.lap:
             return super().run(task, ring)
+        if self._plan and isinstance(task.order, Chore):
+            run = functools.partial(super().run, task, ring)
+            return pipeline_steps.timed_chore(self._recorder, self._plan, task.order, run)
         rows = "collate" if task.parts is not None else f"rows {task.first} to {task.stop - 1}"
         with self._recorder.span(Work.TASK, f"batch {task.number}, {rows}", *_place(task, task.first)):
             done, spilled = super().run(task, ring)
+        pipeline_steps.note_item_steps(self._recorder, done)
         packed, self._packed = self._packed, None
         if packed and done.form in (Form.ROWS, Form.BATCH):
             self._time_unpacking(packed, task.order.rows / done.count if done.form is Form.ROWS else 1)
@@ -86,7 +95,7 @@ class TimedRunner(runner.Runner):
         if self._task.order.lap:
             return super()._sampling(writer, cached)
         made = _TimedSampling(
-            self._prepared, self.seeder, self._status, self._task, self._done, writer, cached
+            self._prepared, self.seeder, self._status, self._task, self._done, writer, cached, self.pipeline
         )
         made.recorder, made.entry = self._recorder, self._entry
         return made
@@ -94,6 +103,10 @@ class TimedRunner(runner.Runner):
     def _collate(self, keys: Sequence[Any], samples: Any) -> None:
         with self._even_if_ragged(samples):
             super()._collate(keys, samples)
+
+    def _collate_bucket(self, key: Any, samples: Any) -> None:
+        with self._even_if_ragged(samples):
+            super()._collate_bucket(key, samples)
 
     def _get_items(self) -> None:
         with self._even_if_ragged([None] * self._task.order.rows):
@@ -127,7 +140,9 @@ class _TimedSampling(Sampling):
     entry: Stack
 
     def one_by_one(self, get: Callable[[Any], Any] | None = None, *, makes_plain: bool = False) -> None:
-        call, rows = get or self._getter(), itertools.count(self._task.first)
+        with self.recorder.span(Work.GROUPED_MAPS) if self._maker else contextlib.nullcontext():
+            call = get or self._getter()
+        rows = iter(self._task.rows) if self._maker and self._task.rows else itertools.count(self._task.first)
         info = self._prepared.info
         count = runner._length if info.whole and info.kind is Kind.CALLBACK else lambda sample: 1
         super().one_by_one(

@@ -1,4 +1,4 @@
-"""In the receiver: plans a pipeline's batches from the counts of its windows. Pure state machines, with no I/O.
+"""In the receiver: plans a pipeline's batches from the counts of its windows. It does no I/O.
 
 It may import `scheduling` and `messages`.
 """
