@@ -27,13 +27,27 @@ class Place:
     checked: int = 0
 
 
+class Kept:
+    """A late writer, or a slot that is reused too soon, shows only after the delivery."""
+
+    def __init__(self) -> None:
+        self._batches: deque[tuple[Sample, str, str]] = deque()
+
+    def add(self, batch: Sample, expected: str, where: str) -> None:
+        self._batches.append((batch, expected, where))
+        if len(self._batches) > KEPT_BATCHES:
+            old, was, where = self._batches.popleft()
+            if digest(old) != was:
+                raise WrongBatch(f"{where} changed while the trainer kept it")
+
+
 class Audit:
     def __init__(self, workload: Workload, seed: int, place: Place) -> None:
         self.place = place
         self._workload = workload
         self._seed = seed
         self._rows = list(workload.rows(seed, place.epoch))
-        self._kept: deque[tuple[Sample, str]] = deque()
+        self._kept = Kept()
 
     def check(self, batch: Sample, epoch: int) -> None:
         """`epoch` is the loader's own count."""
@@ -49,20 +63,12 @@ class Audit:
         expected = digest(self._workload.batch(self._seed, place.epoch, rows))
         if digest(batch) != expected:
             raise WrongBatch(f"{where} has wrong bytes")
-        self._keep(batch, expected)
+        self._kept.add(batch, expected, where)
         place.seen += indices
         place.batch += 1
         place.checked += 1
         if place.batch == len(self._rows):
             self._end_epoch()
-
-    def _keep(self, batch: Sample, expected: str) -> None:
-        """A late writer, or a slot that is reused too soon, shows only after the delivery."""
-        self._kept.append((batch, expected))
-        if len(self._kept) > KEPT_BATCHES:
-            old, was = self._kept.popleft()
-            if digest(old) != was:
-                raise WrongBatch(f"the batch of {old['index'].tolist()} changed while the trainer kept it")
 
     def _end_epoch(self) -> None:
         place = self.place

@@ -30,6 +30,10 @@ WORKERS = {
 }
 POOL = ("tcp-1", "tcp-2", "tcp-3")
 SHARE = {"share": True}
+MIX = "mix"  # the workload whose trainer has several ranks
+CORPUS = "corpus"  # the folder of its files, beside the checkpoints
+# Their number and their batch size, which change with each resume.
+MIX_SHAPES = ((3, 4), (2, 5), (4, 2), (1, 9))
 TRAINERS = {
     "embedded": TrainerRole("crops", loader={"workers": 2}),
     "embedded-streams": TrainerRole("streams", loader={"workers": 2, "start": "spawn"}, mortal=True),
@@ -47,10 +51,16 @@ TRAINERS = {
     "ipc-sweep-2": TrainerRole("collated", ("ipc-1",), loader=SHARE, reopens=True),
     "encrypted": TrainerRole("padded", POOL, connect={"encrypt": True}),
     "ucx": TrainerRole("crops", POOL, connect={"transport": "ucx"}),
+    "embedded-mix": TrainerRole(MIX, loader={"workers": 2}, mortal=True),
+    "ipc-mix": TrainerRole(MIX, ("ipc-1",)),
+    "tcp-mix": TrainerRole(MIX, POOL, mortal=True, reopens=True),
 }
 
 
 def runnable() -> list[str]:
     """The trainers that have what they need on this machine."""
-    has_ucx = importlib.util.find_spec("ucxx") is not None
-    return [name for name, role in TRAINERS.items() if has_ucx or role.connect.get("transport") != "ucx"]
+    return [name for name, role in TRAINERS.items() if all(map(importlib.util.find_spec, _needs(role)))]
+
+
+def _needs(role: TrainerRole) -> list[str]:
+    return ["ucxx"] * (role.connect.get("transport") == "ucx") + ["pyarrow"] * (role.workload == MIX)

@@ -147,6 +147,10 @@ class Trainer(Member):
         """Batches, as of its last checkpoint."""
         return self._saved("place").get("checked", 0)
 
+    def resumes(self) -> int | None:
+        """On another number of ranks, if it has several."""
+        return self._saved("place").get("resumes")
+
     def hit_rate(self) -> float | None:
         """Of its last loader, if that caches or shares."""
         stats = self._saved("stats")

@@ -31,6 +31,8 @@ def render(soak: Soak) -> str:
 
 def _row(trainer: Trainer) -> str:
     row = f"{trainer.name:20}{trainer.checked():16,}{trainer.lives:11}{trainer.longest_pause:13.1f} s"
+    if resumes := trainer.resumes():
+        return f"{row}{'':10}  resumed {resumes} times on another number of ranks"
     return row if (rate := trainer.hit_rate()) is None else f"{row}{rate:10.0%}"
 
 

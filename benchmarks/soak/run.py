@@ -13,7 +13,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.pool import send, wait_for
-from benchmarks.soak.cast import TRAINERS
+from benchmarks.soak import corpus
+from benchmarks.soak.cast import CORPUS, MIX, TRAINERS
 from benchmarks.soak.faults import Faults
 from benchmarks.soak.gauges import Gauges
 from benchmarks.soak.members import Failure, Member, Trainer, Worker
@@ -72,6 +73,8 @@ class Soak:
         self.cores = (usage.ru_utime + usage.ru_stime) / (time.monotonic() - began)
 
     def _start(self) -> None:
+        if any(TRAINERS[name].workload == MIX for name in self._names):
+            corpus.write(self._folder / CORPUS)
         needed = sorted({worker for name in self._names for worker in TRAINERS[name].workers})
         for name in needed:
             self.workers.append(Worker(name, self._folder, self._env))

@@ -1,5 +1,7 @@
 """The soak passes what is right, and each of its checks fails what is wrong."""
 
+import copy
+import math
 import subprocess
 import sys
 from itertools import islice
@@ -7,8 +9,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from benchmarks.soak import gauges, sources
+from benchmarks.soak import corpus, gauges, sources
 from benchmarks.soak.audit import Audit, Place, WrongBatch
+from benchmarks.soak.mix_audit import MixAudit, MixPlace
 from benchmarks.soak.reference import BATCH_SIZE, WORKLOADS, Workload
 from benchmarks.soak.run import leftovers
 from coordination import PATIENCE
@@ -80,6 +83,35 @@ def test_a_sample_that_the_reference_loses_too_is_missed():
     with inline(crops) as loader, pytest.raises(WrongBatch, match="epoch 0 lacks the samples"):
         for batch in loader:
             audit.check(batch, 0)
+
+
+@pytest.fixture
+def mix_steps(tmp_path):
+    """As two ranks would take them, into a second pass."""
+    corpus.write(tmp_path)
+    with stoker.Loader(
+        corpus.pipeline(tmp_path), 20, shuffle=True, seed=SEED, steps=math.inf, workers=0
+    ) as loader:
+        batches = list(map(copy.deepcopy, islice(loader, 24)))
+    return [batches[at : at + 2] for at in range(0, len(batches), 2)]
+
+
+def test_the_mixs_reference_goes_on_from_a_saved_place(mix_steps):
+    place = MixPlace()
+    for step in mix_steps:
+        MixAudit(SEED, place).check(step, 20)
+    assert (place.checked, sum(place.taken.values())) == (12, 480)
+
+
+@pytest.mark.parametrize(
+    "spoil", [list.reverse, lambda step: step[0]["segments"].__setitem__((-1, -1), 7)], ids=["ranks", "byte"]
+)
+def test_a_wrong_batch_of_the_mix_is_named(mix_steps, spoil):
+    audit = MixAudit(SEED, MixPlace())
+    spoil(mix_steps[3])
+    with pytest.raises(WrongBatch, match="rank 0 of 2 at row 120 has wrong bytes"):
+        for step in mix_steps:
+            audit.check(step, 20)
 
 
 @pytest.fixture
