@@ -10,7 +10,6 @@ plain `python`. Without --corpus it trains on the text that python_corpora.py wr
 import argparse
 import functools
 import hashlib
-import json
 import math
 import os
 from pathlib import Path
@@ -103,19 +102,6 @@ class Training:
         set_state_dict(self.model, self.optimizer, model_state_dict=model, optim_state_dict=optimizer)
 
 
-class AsJson:
-    """A loader's state as one value, since the checkpoint loads only the keys that a fresh state has."""
-
-    def __init__(self, loader: stoker.Loader) -> None:
-        self.loader = loader
-
-    def state_dict(self) -> dict[str, str]:
-        return {"json": json.dumps(self.loader.state_dict())}
-
-    def load_state_dict(self, state: dict[str, str]) -> None:
-        self.loader.load_state_dict(json.loads(state["json"]))
-
-
 def global_digest(batch: Batch) -> str:
     own = torch.cat([batch["tokens"], batch["positions"], batch["segments"]], dim=1)
     parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
@@ -150,7 +136,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     with loader:
         torch.manual_seed(0)
         training = Training(GPT(tokenizer.get_vocab_size(), args.length).to(device))
-        state = {"training": training, "loader": AsJson(loader)}  # any rank's loader stands for all
+        state = {"training": training, "loader": loader}  # any rank's loader stands for all
         if args.resume:
             dcp.load(state, checkpoint_id=args.resume)
         for _, batch in zip(range(training.step, args.steps), loader, strict=False):

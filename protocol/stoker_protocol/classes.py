@@ -23,15 +23,18 @@ _made_here: "weakref.WeakValueDictionary[int, type] | None" = None
 _freeze, _unfreeze = gc.freeze, gc.unfreeze
 
 
-def inherit() -> None:
+def inherit(*, at_once: bool) -> None:
     """In a fork of the trainer that has called `gc.freeze`, which keeps the trainer's classes alive.
 
     They are the frozen ones. To list them would write to each, and so copy thousands of pages. So that stays
-    true, later calls of `gc.freeze` and `gc.unfreeze` first note what they are about to blur.
+    true, later calls of `gc.freeze` and `gc.unfreeze` first note what they are about to blur. A
+    set-up may call them under other names, and takes long anyway, so ahead of one they are listed `at_once`.
     """
     global _tokens, _classes, _made_here
     _tokens, _classes, _made_here = {}, {}, weakref.WeakValueDictionary()
     gc.freeze, gc.unfreeze = _noting_freeze, _noting_unfreeze
+    if at_once:
+        _list_inherited()
 
 
 def _noting_freeze() -> None:
@@ -40,12 +43,16 @@ def _noting_freeze() -> None:
 
 
 def _noting_unfreeze() -> None:
+    _list_inherited()
+    _unfreeze()
+
+
+def _list_inherited() -> None:
     global _made_here
     if _made_here is not None and _tokens is not None:
         _note_unfrozen()
         _tokens.update({id(cls): id(cls) for cls in _all_classes() if id(cls) not in _made_here})
         _made_here = None
-    _unfreeze()
 
 
 def _note_unfrozen() -> None:

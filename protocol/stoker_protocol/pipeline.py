@@ -125,12 +125,12 @@ class Pipeline(Planned):
 
         Args:
             records: The most in a window, 1,024 by default. Rows are packed within a window.
-            bytes: A window of a file ends early at about this size, 16 MiB by default.
+            bytes: A window of a file ends early at about this size, by default 16 MiB, or 64 for buckets.
             per_round: The windows whose items are shuffled together, 8 by default.
         """
         given = {"records": (records, 1 << 20), "bytes": (bytes, 1 << 30), "per_round": (per_round, 1024)}
         sizes: dict[str, Any] = {
-            name.replace("bytes", "window_bytes"): arguments.integer(name, value, 1, most)
+            name.replace("bytes", "given_bytes"): arguments.integer(name, value, 1, most)
             for name, (value, most) in given.items()
             if value is not None
         }

@@ -277,6 +277,8 @@ def case_pyav():
 def case_tensorstore():
     import tensorstore
 
+    with stoker.Loader(Rows(lambda index: tensorstore.int64.name), workers=1) as loader:
+        assert loader.stats()["start"] == "spawn"  # with no thread in sight, as 20 s after its last use
     spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(HERE / "zarr")}}
     made = tensorstore.open(spec, create=True, dtype=tensorstore.int64, shape=[COUNT, 3]).result()
     made.write(np.arange(3 * COUNT).reshape(-1, 3)).result()

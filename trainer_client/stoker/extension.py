@@ -77,6 +77,10 @@ class LoaderControl:
         """In place of iterating: drops a batch unopened, and returns its size. Or raises a TimeoutError."""
         return self._reader.drop_next(deadline)
 
+    def state_before_last(self) -> dict[str, Any]:
+        """As `state_dict` was ahead of the last batch, for a caller that has read that one early."""
+        return self._reader.state_dict(before_last=True)
+
     def stats(self) -> dict[str, Any]:
         return self._reader.stats()
 

@@ -42,6 +42,13 @@ def plain_type(kind: Any) -> Any:
     return kind
 
 
+def as_plain(array: Any, kind: Any) -> Any:
+    """pyarrow cannot look values up in a dictionary of views, which is what polars writes."""
+    if types.is_dictionary(array.type) and types.is_string_view(array.type.value_type):
+        return array.dictionary.cast(kind).take(array.indices)
+    return array.cast(kind)
+
+
 def sizes(array: Any) -> Array:
     """The bytes of each value of a plain type. Offsets and bitmaps do not count, and a bool counts as one."""
     kind = array.type

@@ -3,32 +3,37 @@
 import itertools
 import math
 import re
+import warnings
+from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from stoker_protocol.files import local, stores
 from stoker_protocol.files.description import FORMATS, BadFile, Files, is_http, quoted, scheme_of, shown
 from stoker_protocol.files.extensions import format_of, is_splittable
+from stoker_protocol.files.folders import Warn, data_among
 from stoker_protocol.files.local import Found
 from stoker_protocol.messages.windows import File
 
 _BRACES = re.compile(r"\{(\d+\.\.\d+|[^{}]*,[^{}]*)\}")
 _MAX_NAMES = 1_000_000
-# What Hugging Face's datasets writes beside the data. The first marks a folder of `save_to_disk`.
-_DATASET_NOTES = ("dataset_info.json", "state.json", "dataset_dict.json", "dataset_infos.json")
 
 
-def list_files(files: Files) -> list[File]:
+def list_files(files: Files, warn: Warn = warnings.warn) -> list[File]:
     spelt = {entry: _spelt_out(files, entry) for entry in files.paths}
     found = _look_up(files, itertools.chain(*spelt.values()))
-    return [
+    listed = [
         file
         for entry in files.paths
         for file in sorted(
-            (file for name in spelt[entry] for file in _files_at(files, name, found.get(name))),
+            (file for name in spelt[entry] for file in _files_at(files, name, found.get(name), warn)),
             key=lambda file: file.path,
         )
     ]
+    [(path, times)] = Counter([file.path for file in listed]).most_common(1)
+    if times > 1:
+        warn(f"the paths name {quoted(path)} {times} times, so its records come that often in each pass")
+    return listed
 
 
 def _spelt_out(files: Files, entry: str) -> list[str]:
@@ -62,11 +67,11 @@ def _look_up(files: Files, names: Iterable[str]) -> dict[str, Found]:
     return {each.path: each for each in found if each}
 
 
-def _files_at(files: Files, name: str, found: Found | None) -> list[File]:
+def _files_at(files: Files, name: str, found: Found | None, warn: Warn) -> list[File]:
     if found and not found.is_folder:
         return [_file(files, found)]
     if found:
-        inside = _in_folder(files, name)
+        inside = _in_folder(files, name, warn)
         if not inside:
             kind = f"the format {files.format!r}" if files.format else "a known format"
             raise BadFile(f"the folder {quoted(name)} has no file of {kind}")
@@ -75,40 +80,23 @@ def _files_at(files: Files, name: str, found: Found | None) -> list[File]:
         raise BadFile(f"{quoted(name)} cannot be listed over HTTP: name the files, as in {{000..123}}.tar")
     if is_http(name) or not re.search(r"[*?[]", name):
         raise BadFile(f"{quoted(name)} does not exist")
-    if matched := _matching(files, name):
+    if matched := _matching(files, name, warn):
         return [_file(files, each) for each in matched]
     raise BadFile(f"no file matches {quoted(name)}")
 
 
-def _in_folder(files: Files, folder: str) -> list[Found]:
+def _in_folder(files: Files, folder: str, warn: Warn) -> list[Found]:
     if not scheme_of(folder):
-        return list(_look_up(files, _data_among(files, local.below(folder))).values())
+        return list(_look_up(files, data_among(files, local.below(folder), warn)).values())
     found = {
         each.path: each
         for each in stores.below(files, folder)
         if not any(map(local.is_hidden, each.path[len(folder) :].split("/")))
     }
-    return [found[path] for path in _data_among(files, found)]
+    return [found[path] for path in data_among(files, found, warn)]
 
 
-def _data_among(files: Files, names: Iterable[str]) -> list[str]:
-    """A `format` picks the files with its extensions, or if there are none, takes those of no known
-    format."""
-    paths = set(names)
-    saved = {path.rpartition("/")[0] for path in paths if path.endswith(f"/{_DATASET_NOTES[0]}")}
-    formats = {}
-    for path in paths:
-        folder, _, name = path.rpartition("/")
-        is_note = name in _DATASET_NOTES and (folder in saved or name != "state.json")
-        if not is_note and not (folder in saved and name.startswith("cache-")):
-            formats[path] = format_of(path)
-    if files.format is None:
-        return [path for path, format in formats.items() if format]
-    named = [path for path, format in formats.items() if format == files.format]
-    return named or [path for path, format in formats.items() if not format]
-
-
-def _matching(files: Files, pattern: str) -> list[Found]:
+def _matching(files: Files, pattern: str, warn: Warn) -> list[Found]:
     """A pattern that ends in `*` is as choosy as a folder. One that matches only folders gives their
     files."""
     if scheme_of(pattern):
@@ -126,9 +114,9 @@ def _matching(files: Files, pattern: str) -> list[Found]:
 
     wanted = [each for each in found.values() if is_wanted(each.path)]
     paths = [each.path for each in wanted if not each.is_folder]
-    if chosen := _data_among(files, paths) if open_ended else paths:
+    if chosen := data_among(files, paths, warn) if open_ended else paths:
         return [found[path] for path in chosen]
-    inside = (file for each in wanted if each.is_folder for file in _in_folder(files, each.path))
+    inside = (file for each in wanted if each.is_folder for file in _in_folder(files, each.path, warn))
     return list(dict.fromkeys(inside))
 
 

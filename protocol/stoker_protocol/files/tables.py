@@ -87,7 +87,7 @@ class TableCutter(ABC):
         return Cut(count, self._locator(), digest.intdigest()), (count, *first, dtypes)
 
     def _measured(self, batch: Any) -> tuple[Any, Array]:
-        arrays = [batch.column(field.name).cast(field.type) for field in self._schema]
+        arrays = [columns.as_plain(batch.column(field.name), field.type) for field in self._schema]
         sizes = sum(map(columns.sizes, arrays), np.zeros(batch.num_rows, np.int64))
         self._adapt_step(batch.num_rows, int(sizes.sum()))
         return pa.RecordBatch.from_arrays(arrays, schema=self._schema), sizes

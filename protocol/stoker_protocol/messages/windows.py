@@ -73,6 +73,14 @@ class Summary(Record):
     items: int
     size: int  # its bytes in the store
     counts: dict[str, int | float] = {}  # noqa: RUF012 (for stats)
+    origins: int = 0  # a digest of which records have given its items
+
+
+class Known(Record):
+    """Several windows of a block in one answer: that which was asked for, and some that follow it."""
+
+    summaries: dict[bytes, Summary]  # by key, or by raw key if it has only been read
+    led: bool = False  # from a store that a lower rank of the same run uses too
 
 
 class Listing(Record):
@@ -117,6 +125,7 @@ class Chore(Record):
     window: Window | None = None
     read: Summary | None = None  # for making it
     crash: Crash | None = None
+    more: int = 0  # windows of its block to read after it
 
     @property
     def start(self) -> int:
@@ -139,6 +148,7 @@ class Items(Record):
     fetch: bool = False  # only send the items back, for tasks that run their maps elsewhere
     given: dict[int, bytes] = {}  # noqa: RUF012 (what such a task has sent)
     crash: Crash | None = None
+    origins: tuple[int, ...] = ()  # of each window, as the planner has been told
 
 
 # By source: the counts for stats().

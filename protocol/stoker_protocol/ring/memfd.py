@@ -8,6 +8,7 @@ import ctypes
 import functools
 import mmap
 import os
+import re
 import weakref
 from typing import Any
 
@@ -60,6 +61,14 @@ def extent(view: memoryview) -> tuple[int, int]:
 def bar(view: memoryview) -> None:
     """Once its mapping has gone, nothing gets those addresses again, and any access to them fails."""
     _barred.add(extent(view)[0])
+
+
+def leave_shared_mappings() -> None:
+    """For a fork that runs none of its parent's code. They would keep their files' locks and space."""
+    with open("/proc/self/maps", "rb") as maps:
+        shared = re.findall(rb"^(\w+)-(\w+) ...s (?!.*gconv-modules)", maps.read(), re.MULTILINE)
+    for start, stop in shared:
+        libc.mmap(int(start, 16), int(stop, 16) - int(start, 16), _PROT_NONE, _BLANK | _MAP_FIXED, -1, 0)
 
 
 def _unmap(address: int, size: int) -> None:

@@ -52,7 +52,7 @@ def _users_modules() -> Iterator[tuple[str, object, str]]:
             continue
         module = sys.modules.get(name)
         if isinstance(path := getattr(module, "__dict__", {}).get("__file__"), str):
-            if origins.is_installed(path):
-                skipped.add(name)
-            else:
+            if not origins.is_installed(path):
                 yield name, module, path
+            elif isinstance(folders := vars(module).get("__path__", []), list) and len(folders) < 2:
+                skipped.add(name)  # but no package that `pkgutil` has spread over several folders

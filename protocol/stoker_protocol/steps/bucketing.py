@@ -8,6 +8,8 @@ from stoker_protocol.arguments import show
 from stoker_protocol.steps.calls import BadStep, detached
 from stoker_protocol.steps.description import BucketStep
 
+_MOST_CHANNELS, _MOST_FEATURES = 8, 8192
+
 
 class Bucketer:
     """For one window. It adds to `counts`."""
@@ -18,8 +20,8 @@ class Bucketer:
         self._samples: list[tuple[Any, int, Any]] = []  # each with its size and its record
 
     def add(self, record: int, sample: Any) -> None:
-        if self._step.fn is len and hasattr(sample, "keys"):
-            raise BadStep("is a mapping, whose len() counts its fields: give bucket a size function")
+        if self._step.fn is len and (what := _misleading(sample)):
+            raise BadStep(f"is {what}: give bucket a size function")
         size: Any = self._step.fn(sample)
         size = size.item() if getattr(size, "ndim", None) == 0 else size
         if not isinstance(size, numbers.Real) or not float(size) >= 0:
@@ -47,3 +49,15 @@ class Bucketer:
             (samples[batch[0]][1], [samples[each][2] for each in batch])
             for batch in sorted(map(sorted, batches))
         ]
+
+
+def _misleading(sample: Any) -> str | None:
+    """What it is, if its len() cannot be what its padding depends on."""
+    if hasattr(sample, "keys"):
+        return "a mapping, whose len() counts its fields"
+    if isinstance(sample, tuple) and any(getattr(each, "ndim", 0) or type(each) is list for each in sample):
+        return "a tuple, whose len() counts its fields"
+    shape = getattr(sample, "shape", ())
+    if len(shape) == 2 and shape[0] <= _MOST_CHANNELS and shape[1] > _MOST_FEATURES:
+        return f"an array of shape {tuple(shape)}, whose len() counts its channels"
+    return None

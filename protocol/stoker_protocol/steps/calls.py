@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Sized
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,12 @@ if TYPE_CHECKING:  # it takes longer to import than all of Stoker
 class BadStep(Exception):
     """A step has got or given something unusable. The message goes on a sentence that begins with the
     record."""
+
+
+class Failed(NamedTuple):
+    """In place of a sample's result."""
+
+    error: Exception
 
 
 class Calls:
@@ -46,13 +52,34 @@ class Calls:
         )
         return future
 
+    def alone(self, step: MapStep, value: Any, own: Draws | None) -> Any:
+        given = [value] if step.batch else value
+        result = self.submit(step, given, own).result() if step.concurrency else step.fn(given)
+        return results_of(step, [value], result)[0]
+
+    def one_by_one(self, step: MapStep, values: list[Any], own: Draws, error: Exception) -> list[Any]:
+        """The results of a call that has raised `error`. Only if no value fails by itself are all to
+        blame."""
+        results: list[Any] = []
+        token = draws.set(own)
+        try:
+            for value in values if len(values) > 1 else ():
+                try:
+                    results.append(detached(self.alone(step, value, own)))
+                except Exception as single:
+                    results.append(Failed(single))
+        finally:
+            draws.reset(token)
+        return results if Failed in map(type, results) else [Failed(error)] * len(values)
+
 
 def results_of(step: MapStep, given: list[Any], result: Any) -> list[Any]:
     """One for each of the values that one call was given."""
     if not step.batch:
         return [result]
     if not isinstance(result, Sized) or hasattr(result, "keys") or isinstance(result, str | bytes):
-        raise BadStep(f"is in a batch for which map returned a {type(result).__name__}, and not a list")
+        hint = ', such as its ["input_ids"]' * (hasattr(result, "keys") and "input_ids" in result)
+        raise BadStep(f"is in a batch for which map returned a {type(result).__name__}, and not a list{hint}")
     if len(result) != len(given):
         raise BadStep(
             f"is in a batch of {len(given)} for which map returned {len(result)}: use flat_map or filter for "

@@ -63,8 +63,13 @@ class Source:
     origin: Any  # Files, an indexed source, or until set-up a Factory of one
     steps: tuple[Step, ...] = ()
     records: int = 1024
-    window_bytes: int = 16 << 20
+    given_bytes: int | None = None
     per_round: int = 8
+
+    @property
+    def window_bytes(self) -> int:
+        """Buckets need a few hundred samples to choose from, and those are often recordings."""
+        return self.given_bytes or (64 if self.batches else 16) << 20
 
     @property
     def window_steps(self) -> tuple[Step, ...]:
@@ -140,6 +145,10 @@ class Planned:
 
 def plan_of(source: Any) -> Plan | None:
     return source._plan if isinstance(source, Planned) else None
+
+
+def goes_by_windows(source: Any) -> bool:
+    return isinstance(source, Planned) and not source._plan.indexed
 
 
 def is_async(fn: Any) -> bool:

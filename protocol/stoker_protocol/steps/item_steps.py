@@ -7,18 +7,14 @@ one step at a time. The others run for one item after another, when its row is a
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 from stoker_protocol.determinism.seeds import derive
 from stoker_protocol.randomness import Draws, draws
-from stoker_protocol.steps.calls import Calls, detached, results_of
+from stoker_protocol.steps.calls import Calls, Failed, detached, results_of
 from stoker_protocol.steps.description import MapStep
 
 _clock = time.perf_counter
-
-
-class _Failed(NamedTuple):
-    error: Exception
 
 
 class ItemRun:
@@ -49,7 +45,7 @@ class ItemRun:
         for item in range(len(self._seeds)):
             self._values.append(self._call(0, item, self._load, item, before))
         for number, step in enumerate(self._steps[: self._early], 1):
-            good = [item for item, value in enumerate(self._values) if type(value) is not _Failed]
+            good = [item for item, value in enumerate(self._values) if type(value) is not Failed]
             groups = [good[at : at + (step.batch or 1)] for at in range(0, len(good), step.batch or 1)]
             given = [
                 [self._values[item] for item in group] if step.batch else self._values[group[0]]
@@ -71,14 +67,14 @@ class ItemRun:
                     for group, value in zip(groups, given, strict=True)
                 ]
             for group, result in zip(groups, results, strict=True):
-                self._share_out(step, group, result)
+                self._share_out(step, group, result, calls)
 
     def result(self, item: int) -> Any:
         token, seconds, started = draws.set(self._draws[item]), self._seconds, _clock()
         try:
             if self._early:
                 value, self._values[item] = self._values[item], None
-                if type(value) is _Failed:
+                if type(value) is Failed:
                     raise value.error
             else:
                 value = self._load(item)
@@ -102,16 +98,19 @@ class ItemRun:
         try:
             return detached(fn(value))
         except Exception as error:
-            return _Failed(error)
+            return Failed(error)
         finally:
             draws.reset(token)
             self._seconds[number] += _clock() - started
 
-    def _share_out(self, step: MapStep, group: list[int], result: Any) -> None:
+    def _share_out(self, step: MapStep, group: list[int], result: Any, calls: Calls) -> None:
         try:
-            results = [result] * len(group) if type(result) is _Failed else results_of(step, group, result)
+            if type(result) is Failed:
+                raise result.error
+            results = results_of(step, group, result)
         except Exception as error:
-            results = [_Failed(error)] * len(group)
+            values = [self._values[item] for item in group]
+            results = calls.one_by_one(step, values, self._draws[group[0]], error)
         for item, each in zip(group, results, strict=True):
             self._values[item] = each
 
@@ -119,9 +118,7 @@ class ItemRun:
 def run_alone(steps: Sequence[MapStep], value: Any, calls: Calls) -> Any:
     """One item through all the steps, with whatever generators are current."""
     for step in steps:
-        given = [value] if step.batch else value
-        result = calls.submit(step, given, draws.get()).result() if step.concurrency else step.fn(given)
-        [value] = results_of(step, [value], result)
+        value = calls.alone(step, value, draws.get())
     return value
 
 
@@ -129,4 +126,4 @@ def _outcome(future: "Future[Any]") -> Any:
     try:
         return future.result()
     except Exception as error:
-        return _Failed(error)
+        return Failed(error)

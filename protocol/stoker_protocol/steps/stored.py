@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any, BinaryIO, Protocol
 
 import numpy as np
+import xxhash
 
 from stoker_protocol.packing import Packed, unpack
 from stoker_protocol.steps.calls import BadStep
@@ -35,6 +36,7 @@ class StoredItems:
         (start,) = _END.unpack(memory[-_END.size :])
         self._memory = memory
         self.table: Table = pickle.loads(memory[start : -_END.size])
+        self.origins = digest_of(self.table)
 
     def __len__(self) -> int:
         return len(self.table.origins)
@@ -61,6 +63,11 @@ class PickledItems:
 
     def item(self, memory: memoryview, number: int) -> Any:
         return unpack(np.array(memory[self._ends[number] : self._ends[number + 1]], np.uint8))
+
+
+def digest_of(table: Table) -> int:
+    """Of the records that have given its items. A window that is made again must have the same."""
+    return xxhash.xxh3_64_intdigest(table.origins.tobytes())
 
 
 def finish(out: BinaryIO, table: Table, arrays: Iterable[Any] = ()) -> None:

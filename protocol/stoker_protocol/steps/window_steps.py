@@ -11,7 +11,7 @@ from stoker_protocol.messages.windows import Window
 from stoker_protocol.randomness import Draws, draws
 from stoker_protocol.steps import stored
 from stoker_protocol.steps.bucketing import Bucketer
-from stoker_protocol.steps.calls import BadStep, Calls, detached, results_of
+from stoker_protocol.steps.calls import BadStep, Calls, Failed, detached, results_of
 from stoker_protocol.steps.description import BucketStep, FilterStep, FlatMapStep, MapStep, PackStep, Source
 from stoker_protocol.steps.row_packing import Packer, Rows
 
@@ -67,8 +67,7 @@ class WindowRun:
         self._at = at
         self._failed = failed
 
-    def write(self, records: Records, out: BinaryIO) -> int:
-        """Returns the number of items."""
+    def write(self, records: Records, out: BinaryIO) -> stored.Table:
         token = draws.set(None)
         try:
             *earlier, last = self._steps
@@ -78,7 +77,7 @@ class WindowRun:
             if isinstance(last, PackStep):
                 rows, parts = self._packed(len(self._steps), last, stream)
                 stored.finish(out, rows, parts)
-                return len(rows.origins)
+                return rows
             table = stored.PickledItems()
             for record, item in self._through(len(self._steps), last, stream):
                 try:
@@ -86,7 +85,7 @@ class WindowRun:
                 except BadStep as error:
                     self._failed(record, error)
             stored.finish(out, table)
-            return len(table.origins)
+            return table
         finally:
             draws.reset(token)
 
@@ -164,8 +163,11 @@ class WindowRun:
     def _mapped_in_groups(self, number: int, step: MapStep, stream: Stream) -> Stream:
         """A group is what one call gets: a list under `batch`, and else one sample."""
 
-        def finish(group: list[Any], future: Any) -> list[Any]:
-            return results_of(step, group, future.result() if future else step.fn(group))
+        def finish(group: list[Any], future: Any, own: Draws) -> list[Any]:
+            try:
+                return results_of(step, group, future.result() if future else step.fn(group))
+            except Exception as error:
+                return self._calls.one_by_one(step, group, own, error)
 
         held = ((record, detached(sample)) for record, sample in stream)
         groups = enumerate(iter(lambda: list(itertools.islice(held, step.batch or 1)), []))
@@ -182,11 +184,13 @@ class WindowRun:
                 if not begun:
                     return
                 call, records, group, future = begun.popleft()
-                if (results := self._call(number, call, records[0], finish, group, future)) is not self:
-                    yield from zip(records, results, strict=True)
-                else:
-                    for record in records[1:]:
-                        self._failed(record, BadStep("was in the same call of a map as one that failed"))
+                own = Draws(self._seed, number, call)
+                results = self._call(number, call, records[0], finish, group, future, own)
+                for record, result in zip(records, results, strict=True):
+                    if type(result) is Failed:
+                        self._failed(record, result.error)
+                    else:
+                        yield record, result
         finally:
             for *_, future in begun:
                 if future:

@@ -100,3 +100,25 @@ def test_a_wrong_argument_is_named():
         for value in values:
             with pytest.raises((TypeError, ValueError), match=f"^{name}"):
                 described(**{"paths": "a", name: value})
+
+
+def test_a_folder_that_would_give_other_records_than_it_seems_to_is_told_of(listed):
+    for name in (
+        "d/a.jsonl",
+        "d/b.jsonl.bz2",
+        "d/stats.json",
+        "hf/test/dataset_info.json",
+        "hf/test/data-0.arrow",
+    ):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).touch()
+    with pytest.warns(UserWarning, match=r"b\.jsonl\.bz2' and 1 more may hold data"):
+        assert listed("d") == "d/a.jsonl"
+    with pytest.warns(UserWarning, match=r"a\.jsonl' 2 times"):
+        listed(["d/a*", "d/*.jsonl"])
+    with pytest.raises(BadFile, match=r"has the splits \['test', 'train'\]"):
+        listed("hf")
+    for total in 1, 2:
+        Path(f"hf/test/data-00000-of-0000{total}.arrow").touch()
+    with pytest.raises(BadFile, match="shards of several saves"):
+        listed("hf/test")

@@ -34,9 +34,10 @@ def run(code, folder):
     assert done.returncode == 0, done.stderr[-4000:]
 
 
-def test_what_datasets_and_webdataset_write_is_read(tmp_path):
+def test_what_datasets_polars_and_webdataset_write_is_read(tmp_path):
     code = """
-import datasets, webdataset
+import datasets, polars, webdataset
+polars.DataFrame({"kind": ["a", None, "b"]}, {"kind": polars.Categorical}).write_ipc("kinds.arrow")
 data = datasets.Dataset.from_list(documents(300))
 data.to_parquet("a.parquet", batch_size=70)
 data.to_json("a.json")
@@ -50,6 +51,7 @@ with webdataset.TarWriter("a.tar.gz") as writer:
     run(code, tmp_path)
     for name in ("a.parquet", "a.json", "a.jsonl.gz", "saved"):
         assert as_documents(read(tmp_path / name, 5000)) == DOCUMENTS
+    assert read(tmp_path / "kinds.arrow") == [{"kind": kind} for kind in ("a", None, "b")]
     expected = [{"__key__": f"n01/{n}", "cls": b"%d" % n, "seg.txt": "é".encode()} for n in range(3)]
     assert read(tmp_path / "a.tar.gz") == expected
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from coordination import PATIENCE, hang, wait_until
 from oracle import flat
-from processes import wait_for_exit
+from processes import mappings, wait_for_exit
 from sources import Indexed, row, worker_label
 
 import stoker
@@ -239,6 +239,10 @@ def test_nothing_outlives_a_killed_worker(serve, load, audit, journal, listen):
     load(Indexed(1, stick), cluster=worker.address).start_async_prefetch()
     load(stoker.Factory(stick), cluster=worker.address)
     family = {*journal.wait("stuck", 2), *worker.family()}
+    for pid in family:
+        assert not mappings("/dev/shm/", pid)
     worker.process.kill()
     wait_for_exit(family)
-    assert set(os.listdir("/dev/shm")) <= shared_files
+    # Tests that run beside this one make those of multiprocessing, which the mappings would have shown.
+    new = set(os.listdir("/dev/shm")) - shared_files
+    assert not [name for name in new if not name.startswith(("sem.", "psm_", "torch_"))]

@@ -75,6 +75,8 @@ def test_a_wrong_argument_is_named(call, text):
         (lambda p: p.pack(4, method="best_fit"), [1] * 5, "overlong"),
         (lambda p: p.bucket(4), [1] * 5, "over bucket's budget"),
         (lambda p: p.bucket(4), {"audio": [1]}, "size function"),
+        (lambda p: p.bucket(4), (np.zeros(9), 1), "a tuple, whose len"),
+        (lambda p: p.bucket(4), np.zeros((1, 16_000)), "counts its channels"),
         (lambda p: p.flat_map(lambda text: text), "text", "return a str"),
         (lambda p: p.map(lambda samples: [], batch=2), 1, "returned 0"),
         (lambda p: p.map(lambda samples: {"a": 1}, batch=2).filter(bool), 1, "returned a dict"),
@@ -196,3 +198,47 @@ def test_a_long_search_for_an_item_is_reported_as_it_goes(load, caplog):
         return any("50,000 records in a row" in text for text in warnings_in(caplog))
 
     wait_until(warned, "the warning")
+
+
+@pytest.mark.parametrize("stage", ["window", "item"])
+@pytest.mark.parametrize("concurrency", [None, 2])
+def test_one_bad_record_in_a_list_is_named_and_spoils_no_other(load, corpus, stage, concurrency):
+    pipeline = corpus(1).map(
+        lambda records: list(map(failing_at(5), records)), batch=4, concurrency=concurrency
+    )
+    pipeline = pipeline.filter(lambda _: True) if stage == "window" else pipeline
+    with pytest.raises(stoker.SampleError, match=r"line 6 of .* ZeroDivisionError"):
+        flat(load(pipeline, 8, workers=0))
+    assert flat(load(pipeline, 8, workers=0, on_error="skip", max_errors=1)) == [*range(5), *range(6, 25)]
+
+
+@pytest.mark.parametrize("again", [lambda number: number % 2, lambda number: False])
+def test_steps_that_give_other_items_the_second_time_are_an_error(load, again):
+    seen = set()
+
+    def keep(number):
+        return again(number) if number in seen else seen.add(number) or not number % 2
+
+    pipeline = Pipeline(range(64)).filter(keep).windows(records=8)
+    with pytest.raises(stoker.SampleError, match="must give the same result each time"):
+        flat(load(pipeline, 2, shuffle=True, memory=20_000, on_error="skip", workers=0))
+
+
+def test_ranks_that_skip_by_themselves_and_a_jump_by_set_epoch_are_warned_of(load, corpus, caplog):
+    loader = load(
+        corpus().filter(failing_at(3)).map(id_of), 2, shard=(0, 2), steps=2, on_error="skip", workers=0
+    )
+    for epoch in 0, 1:
+        loader.set_epoch(epoch)
+        assert len(list(loader)) == 2
+    assert "Unless that fails on all ranks" in caplog.text and "cannot jump" not in caplog.text
+    loader.set_epoch(5)
+    iter(loader)
+    assert "set_epoch cannot jump" in caplog.text
+
+
+def test_a_warning_about_the_files_reaches_the_trainer(load, corpus, tmp_path, caplog, workers):
+    pipeline = corpus(1).map(id_of)
+    (tmp_path / "corpus/more.jsonl.xz").touch()
+    assert len(flat(load(pipeline, 8, workers=workers))) == 25
+    assert "more.jsonl.xz' may hold data" in caplog.text

@@ -14,6 +14,7 @@ import stoker
 from stoker import Pipeline, mix
 
 SAVED = Path(__file__).parents[2] / "frozen/records/pipeline_state_0.2.json"
+FILES_AND_TIMES = slice(7, 9)  # in a source's entry
 
 
 def id_of(record):
@@ -158,6 +159,6 @@ def test_a_saved_sample_resumes_to_the_same_items(load, corpus):
     saved, pipeline = json.loads(SAVED.read_text()), frozen_pipeline(corpus)
     _, fresh = state_after(load(pipeline, 4, shuffle=True, steps=math.inf, workers=0), 10)
     for old, new in zip(saved["state"]["sources"], fresh["sources"], strict=True):
-        old.update(files=new["files"], times=new["times"])
+        old[FILES_AND_TIMES] = new[FILES_AND_TIMES]
     assert fresh == saved["state"]
     assert resumed(load, pipeline, saved["state"], 10)[0] == saved["next"]

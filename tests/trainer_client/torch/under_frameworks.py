@@ -121,7 +121,17 @@ def under_lightning():
         assert resumed == whole[steps:], checkpoint
 
 
+def piped():
+    pipeline = stoker.Pipeline(range(LENGTH)).filter(lambda _: True).map(sample)
+    return stoker.Loader(pipeline, 2, shuffle=True, shard=(RANK, WORLD), to="torch", workers=0)
+
+
 def under_lightning_without_a_length_or_with_a_limit():
+    for limit, checkpoint, steps in (1.0, "step=8", 8), (4, "epoch=0", 4):
+        whole = fit(piped(), f"pipeline{steps}", limit_train_batches=limit)
+        assert (
+            fit(piped(), resume=f"pipeline{steps}/{checkpoint}", limit_train_batches=limit) == whole[steps:]
+        )
     whole = fit(streamed(), "stream")
     for checkpoint, steps in ("step=2", 2), ("step=5", 5), ("epoch=0", 6):
         assert fit(streamed(2), resume=f"stream/{checkpoint}") == whole[steps:], checkpoint

@@ -93,6 +93,19 @@ def test_streams_wait_for_executors_that_are_still_starting():
     assert [executor for executor, _ in queue.assign(0)] == [1]
 
 
+def test_streams_do_not_wait_for_ever_for_an_executor_that_is_stuck():
+    queue = FairQueue()
+    queue.add_feed(0, 0, 2)
+    queue.add_executor(0, 0)
+    for stream in range(2):
+        queue.submit(task(0, stream, stream=stream))
+    queue.assign(0)
+    queue.finish(0, 0.1)
+    assert queue.awaits_executors()
+    assert [each.order.stream for _, each in queue.assign(PATIENCE_SECONDS)] == [1]
+    assert not queue.awaits_executors()
+
+
 def test_a_stream_stays_on_its_executor_until_that_dies():
     queue = queue_of(2)
     for stream in range(2):

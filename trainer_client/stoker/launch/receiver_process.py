@@ -6,6 +6,7 @@ lock as it was made, and never over UCX, whose state does not survive a fork.
 """
 
 import contextlib
+import logging
 import os
 import re
 import signal
@@ -17,8 +18,9 @@ from pathlib import Path
 
 from stoker.launch import snapshot
 from stoker.receiver import process
+from stoker_protocol.ring import memfd
 from stoker_protocol.system import native_threads, signals
-from stoker_worker.process import after_fork, environment
+from stoker_worker.process import after_fork, environment, lifetime
 
 _MOST_KEPT_KIB = 1 << 20
 _PATCHING = ("gevent.monkey", "eventlet")  # they replace what the receiver's loop is made of
@@ -55,6 +57,7 @@ def start(channel_fd: int, memory_budget: int, *, fork: bool) -> "subprocess.Pop
     """`channel_fd` stays the caller's. Signals stay blocked in it for good: it ends when the trainer does."""
     numbers = channel_fd, os.getpid(), memory_budget
     if fork:
+        lifetime.flush_output()
         return Forked(snapshot.fork_trainer(lambda: _run_in_fork(*numbers)))
     script = Path(process.__file__).with_name("__main__.py")
     with signals.blocked(signals.FROM_OUTSIDE):
@@ -85,5 +88,9 @@ def _is_small() -> bool:
 def _run_in_fork(channel_fd: int, trainer: int, memory_budget: int) -> None:
     os.setsid()
     after_fork.keep_only({1, 2, channel_fd})
+    memfd.leave_shared_mappings()
+    logging.disable()  # the handlers are the trainer's
+    for number in signal.SIGPIPE, signal.SIGXFSZ:  # as in a fresh interpreter
+        signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, signals.FROM_OUTSIDE)
     process.main(channel_fd, trainer, memory_budget)

@@ -19,6 +19,8 @@ _NEED_THEIR_THREADS = {
     "tensorstore": re.compile("tensorstore|^ts_pool"),
     "duckdb": re.compile("duckdb"),
 }
+# It aborts in a fork if it has ever had a thread, and its idle ones end after 20 seconds.
+_REMEMBERS_ITS_THREADS = "tensorstore"
 # The trainer's own, which no sample calls.
 _OF_THE_TRAINER = re.compile("cuda|nccl|nvidia|gloo|zmq|ZMQ|uc[spx]|mpi|pmix|pt_")
 
@@ -90,11 +92,11 @@ def _threads_needed_by(job: Job) -> str | None:
     own = {
         name: [each for each in threads if any(map(pattern.search, each))] for name, pattern in loaded.items()
     }
-    started = {name for name, found in own.items() if found}
+    started = {name for name, found in own.items() if found or name == _REMEMBERS_ITS_THREADS}
     if started and not (isinstance(job.source, Factory) and isinstance(job.source.target, str)):
         held = object_walk.walk(job.all_roots(), into_large=True)
         started &= {package for _, value in held for package in _packages_behind(value)}
-    return native_threads.described(thread for name in sorted(started) for thread in own[name]) or None
+    return "; ".join(native_threads.described(own[name]) or name for name in sorted(started)) or None
 
 
 def _packages_behind(value: Any) -> list[str]:

@@ -27,6 +27,22 @@ LIVE_STREAMS = (
 )
 
 
+JUMP_IN_PIPELINE = (
+    "set_epoch cannot jump to a batch of this pipeline, so its sources start a new pass, and a schedule of "
+    "weights starts again. To go on where a run stood, use load_state_dict"
+)
+
+
+def on_skipped_record(options: Options) -> str | None:
+    if options.world == 1 or options.cluster:
+        return None
+    return (
+        "each rank makes every window for itself, and this one has skipped a record there. Unless that fails "
+        "on all ranks, some items of its round come twice and others never. Retry passing errors in your "
+        "function"
+    )
+
+
 def on_empty_epoch(options: Options, info: SourceInfo) -> str | None:
     """None where that follows from the loader's arguments."""
     if source_rules.too_few_streams(options.world, info) or options.sampled:

@@ -21,7 +21,7 @@ from stoker_protocol.inspection import traits
 from stoker_protocol.limits import MAX_BATCH_SIZE, MAX_WORKERS
 from stoker_protocol.messages.orders import Recipe
 from stoker_protocol.shipping.job_offer import variables_for
-from stoker_protocol.steps.description import plan_of
+from stoker_protocol.steps.description import goes_by_windows, plan_of
 from stoker_protocol.system import launchers, machine
 
 _MAX_DEFAULT_MEMORY = 4 << 30
@@ -98,7 +98,7 @@ class Options:
             share=self.share and not self.inline,
             in_order=not (isinstance(thing := sources.callback_of(self.source), Adapter) and thing.any_order),
             cached=self.given_source is not self.source,
-            windowed=bool((plan := plan_of(self.source)) and not plan.indexed),
+            windowed=goes_by_windows(self.source),
             inline=self.inline,
             max_errors=self.max_errors,
             variables=variables_for(self.source) if compared else {},

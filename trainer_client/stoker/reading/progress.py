@@ -57,6 +57,7 @@ class Progress:
         self._sampled = sampled
         self._supplied = supplied
         self.place = Place()
+        self.before_last = self.place  # ahead of the last batch that was taken
         self.phase = BEGUN
         self._iterator: Callable[[], object] | None = None  # a weak reference to the live one
         self._chosen: tuple[int, Place] | None = None  # by set_epoch, and where the user stood then
@@ -149,7 +150,7 @@ class Progress:
             self.place, self.phase, self._error = self._error, READING, None
 
     def took(self, after: Cursor, errors: int) -> None:
-        self.place, self.phase = self._past(after, 1, errors), READING
+        self.before_last, self.place, self.phase = self.place, self._past(after, 1, errors), READING
 
     def passed(self, after: Cursor, errors: int) -> None:
         """A delivery held no batch."""

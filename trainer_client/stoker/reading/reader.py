@@ -32,6 +32,7 @@ from stoker_protocol.faults import fault_of
 from stoker_protocol.leaves import Unconvertible
 from stoker_protocol.messages.orders import Read
 from stoker_protocol.messages.tasks import Fault, Form, Kind, SourceInfo
+from stoker_protocol.steps.description import goes_by_windows
 from stoker_protocol.system import signals
 
 _WATCH_SECONDS = 0.1
@@ -165,10 +166,12 @@ class Reader:
             return self._shape.batches_of(counted.length)
         raise TypeError(f"loader {name} has no len(), since its source has none and steps is not set")
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, before_last: bool = False) -> dict[str, Any]:
         origin = self._unchecked or self._shape.origin(self._feed.info)
         epoch = getattr(self.options.sampler_with_epochs(), "epoch", None)
-        place = self._with_what_follows(self._progress.to_save())
+        place = self._with_what_follows(
+            self._progress.before_last if before_last else self._progress.to_save()
+        )
         return state.save(place, origin, epoch if type(epoch) is int else None)
 
     def load_state_dict(self, saved: Any) -> None:
@@ -228,9 +231,13 @@ class Reader:
             self._feed.check()
 
     def _begin(self, iterator: object) -> None:
+        earlier = self._progress.place.cursor
         anew = self._progress.begin(iterator)
         self.counters.begin_epoch()
         place = self._progress.place
+        jumped = place.epoch and place.cursor is not earlier and not place.cursor.position
+        if jumped and self.options.steps is not None and goes_by_windows(self.options.source):
+            self.counters.warn_once(data_warnings.JUMP_IN_PIPELINE)
         if text := self._own_epoch.overridden_by(place.cursor.lap):
             self.counters.warn_once(text)
         stale = self._shares_state()  # what it has made ahead may be of the last epoch
@@ -435,6 +442,8 @@ class Reader:
         for fault in delivery.forgiven:
             # A window's record has no row that another could take.
             verb = "skipped" if options.on_error == "skip" or fault.row < 0 else "replaced"
+            if fault.row < 0 and (text := data_warnings.on_skipped_record(options)):
+                self.counters.warn_once(text)
             setattr(self.counters, verb, getattr(self.counters, verb) + 1)
             log(
                 logging.WARNING,

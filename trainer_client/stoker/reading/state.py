@@ -57,8 +57,9 @@ class _Tail(Struct):
     used: Count
 
 
-class _Source(Struct):
-    """A SourcePlace, by name."""
+class _Source(Struct, array_like=True):
+    """A SourcePlace. As a list, since torch's distributed checkpoint takes a list of dicts apart, and then
+    loads only the entries that the loading state has too."""
 
     name: str
     lap: Count

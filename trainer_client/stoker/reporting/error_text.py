@@ -60,7 +60,8 @@ def reason_for_wait(answer: Waiting | None, recipe: Recipe, info: SourceInfo | N
             if file
             else "a window"
         )
-        return f"{doing}, which has been at one step for {answer.seconds:.0f} s{where}"
+        stuck = f", where one call has been running for {answer.seconds:.0f} s" * (answer.seconds >= 1)
+        return f"{doing}{where}{stuck}. `stoker profile` shows each step's time"
     sample = _sample(index_of(Fault("", row=max(answer.row, 0)), order, recipe, info), order)
     if answer.row == COLLATING:
         sample = f"the collate of the batch that starts at {sample}"

@@ -19,7 +19,7 @@ from stoker.torch.loader_factory import LoaderFactory
 from stoker.torch.state import Origin
 from stoker_protocol import arguments
 from stoker_protocol.sources import Cached
-from stoker_protocol.steps.description import plan_of
+from stoker_protocol.steps.description import goes_by_windows
 
 _PICKLED = ("_cluster", "_device", "_place", "_restored", "_skip")
 _Sample = TypeVar("_Sample", covariant=True)
@@ -70,7 +70,7 @@ class DataLoader(data.DataLoader[_Sample]):  # type: ignore[misc]
             raise TypeError(
                 "a stoker.Cached needs stoker.Loader(..., to='torch'), whose workers last from epoch to epoch"
             )
-        if (plan := plan_of(dataset)) and not plan.indexed:
+        if goes_by_windows(dataset):
             raise TypeError(
                 "this stoker.Pipeline sets its own order, so it needs stoker.Loader(..., to='torch')"
             )

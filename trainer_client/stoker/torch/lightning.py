@@ -4,6 +4,8 @@ import importlib
 import sys
 from typing import Any
 
+from stoker.extension import LoaderControl
+from stoker.loader import Loader
 from stoker.torch import state
 
 # Lightning has two names, whose classes do not mix.
@@ -14,7 +16,7 @@ __all__ = ["Resume"]
 
 
 class Resume(_Callback):  # type: ignore[misc]
-    """Lightning saves a DataLoader's state by itself. This covers the cases that it gets wrong."""
+    """Lightning saves a loader's state by itself. This covers the cases that it gets wrong."""
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """It reads a batch ahead where there is no length, and cuts epochs short without telling."""
@@ -23,8 +25,14 @@ class Resume(_Callback):  # type: ignore[misc]
         saved = fit_loop.get("state_dict", {}).get("combined_loader", [])
         ahead = len(getattr(loop._data_fetcher, "batches", ()))
         cut = loop.epoch_loop.batch_progress.current.ready >= trainer.num_training_batches
-        for number, each in enumerate(saved):
-            if "torch" in each and "place" in each:
+        loaders = loop._combined_loader.flattened if saved else []
+        stateful = [
+            each for each in loaders if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
+        ]
+        for number, (each, loader) in enumerate(zip(saved, stateful, strict=True)):
+            if isinstance(loader, Loader) and (cut or ahead):
+                saved[number] = each | {"over": True} if cut else LoaderControl(loader).state_before_last()
+            elif "torch" in each and "place" in each:
                 saved[number] = state.ended(each) if cut else state.moved_back(each, ahead)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:

@@ -65,6 +65,7 @@ class Stream:
         self._stateful = made
         self.twins_apart = False  # see Seeder
         self.first_item = 0  # the digest of this read's, by state
+        self.last_size = 0  # the bytes of its last read's blob
 
     def start(self, mark: Mark) -> None:
         """Restores a stream that resumes by state. Any other starts at its beginning."""
@@ -174,12 +175,13 @@ class OpenStreams:
             (_DIFFERS_SINCE_SAVE if self._by_state and read.mark.reads else _DIFFERS).format(read.stream)
         )
 
-    def mark_at(self, feed: int, read: Read) -> Mark | None:
-        """That of the stream, if it is open at the read's position."""
+    def mark_at(self, feed: int, read: Read, room: int) -> Mark | None:
+        """That of the stream, if it is open at the read's position. Its items must also still fit the
+        read's `room`, or the reads that were sent before they grew would overshoot the trainer's memory."""
         stream = self._open.get((feed, read.stream))
-        return (
-            stream.mark if stream and (stream.lap, stream.mark.position) == (read.lap, read.start) else None
-        )
+        if stream and (stream.lap, stream.mark.position) == (read.lap, read.start):
+            return stream.mark if stream.last_size <= 2 * room else None
+        return None
 
     def has_twins_apart(self, feed: int, read: Read) -> bool:
         stream = self._open.get((feed, read.stream))

@@ -153,7 +153,7 @@ class PipelineTasks:
             ]
         # Any that the store lacks are made now, since that would disturb the seeds of the items.
         for number in {order.picks[row][0] for row in rows if row not in order.given}:
-            self.windows.items(order.windows[number])
+            self.windows.planned_items(order, number)
         wanted = []
         for row in rows:
             window, item = order.windows[order.picks[row][0]], order.picks[row][1]

@@ -263,7 +263,8 @@ class Runner:
 
     def _read(self, read: Read) -> None:
         if read.chained:
-            if (mark := self._streams.mark_at(self._task.feed, read)) is None:
+            room = max([INLINE_BYTES, *(slot.size for slot in (self._task.slot, self._task.spare) if slot)])
+            if (mark := self._streams.mark_at(self._task.feed, read, room)) is None:
                 self._done.ended = True  # so that nobody learns a cost from it
                 return
             read.mark, self._done.chained_to = mark, mark.fingerprint()
@@ -274,7 +275,7 @@ class Runner:
             raise self._streams.replay_differs(read)
         self._leave(made)
         if not self._done.ended and not read.tail:
-            mark = stream.passed(read.rows)
+            mark, stream.last_size = stream.passed(read.rows), self._done.size
             known = read.chained and mark.saved_digest == read.mark.saved_digest
             self._done.mark = mark.brief() if known else mark
             self._streams.put_back(self._task.feed, read, stream)

@@ -1,14 +1,27 @@
 """Runs the tasks of a pipeline that make no batch: listing, counting, reading, making and fetching."""
 
+import contextlib
 from collections.abc import Iterator
 
 from stoker_protocol.arguments import show
+from stoker_protocol.determinism.blocks import following
 from stoker_protocol.files.description import BadFile, Files
 from stoker_protocol.messages.tasks import Done, Fault
-from stoker_protocol.messages.windows import Chore, Fetched, File, Items, Listing, Summary, Verb
+from stoker_protocol.messages.windows import (
+    Chore,
+    Fetched,
+    File,
+    Items,
+    Known,
+    Listing,
+    Summary,
+    Verb,
+    Window,
+)
 from stoker_protocol.packing import Packed
 from stoker_protocol.steps.description import Plan, Source
 from stoker_worker.pipelines.windows import WindowFailed, Windows, fault_at
+from stoker_worker.process import task_warnings
 
 _LISTING_THREADS = 16
 
@@ -29,6 +42,8 @@ def run(chore: Chore, plan: Plan, windows: Windows, done: Done) -> None:
         except Exception as error:
             raise WindowFailed(fault_at(windows.origin(window), error), error.__cause__) from None
         done.finding = windows.note(window, Summary(records, None, 0, 0, 0))
+    elif chore.more:
+        done.finding = _read_on(window, chore.more, windows)
     else:
         kept = windows.read(window) if chore.verb is Verb.READ else windows.make(window, chore.read)
         done.finding, done.forgiven = kept.summary, kept.forgiven
@@ -38,12 +53,23 @@ def fetch(order: Items, windows: Windows, done: Done) -> None:
     """An item that cannot be had is left out. The task that wants it tries again, and says why."""
     fetched = {}
     for row, (window, item) in order.picks.items():
-        items = windows.items(order.windows[window])
+        items = windows.planned_items(order, window)
         try:
             fetched[row] = bytes(Packed(items[item], lazy=True).to_bytes())
         except Exception:
             continue
     done.finding = Fetched(fetched)
+
+
+def _read_on(window: Window, more: int, windows: Windows) -> Known:
+    """A later window that cannot be read is left out. Its own task tries again, and says why."""
+    summary = windows.read(window).summary
+    summaries = {window.raw_key: summary}
+    with contextlib.suppress(WindowFailed):
+        while len(summaries) <= more and summary.following is not None:
+            window = following(window, summary.following)
+            summary = summaries[window.raw_key] = windows.read(window).summary
+    return Known(summaries)
 
 
 def _listed(plan: Plan) -> Iterator[list[File]]:
@@ -53,7 +79,7 @@ def _listed(plan: Plan) -> Iterator[list[File]]:
 
     def files_of(source: Source) -> list[File]:
         try:
-            return list_files(source.origin) if isinstance(source.origin, Files) else []
+            return list_files(source.origin, task_warnings.warn) if isinstance(source.origin, Files) else []
         except BadFile as error:
             name = f", in {show(source.name)}" if plan.schedule else ""
             raise WindowFailed(Fault(f"cannot be listed{name}: {error}"), error.__cause__) from None

@@ -18,7 +18,7 @@ from stoker_protocol.messages.windows import Items, Locator, Summary, Window
 from stoker_protocol.ring import memfd
 from stoker_protocol.steps.calls import BadStep, Calls
 from stoker_protocol.steps.description import READING, Plan
-from stoker_protocol.steps.stored import StoredItems
+from stoker_protocol.steps.stored import StoredItems, digest_of
 from stoker_protocol.steps.window_steps import IndexedRecords, Records, WindowRun
 from stoker_worker.process import stopping
 from stoker_worker.process.status_page import ROW, TICK
@@ -29,6 +29,11 @@ if TYPE_CHECKING:  # imported when it is needed, to keep it out of other loaders
 _OPEN_READERS = 256
 _BUFFER_BYTES = 1 << 18
 _FORGIVEN_IN_FULL = 3  # of a window; the others go without their tracebacks
+_IMPURE = (
+    "begins a window that had to be made again, and then gave other items. The steps up to the last filter, "
+    "flat_map, pack or bucket must give the same result each time: they may keep no state between records, "
+    "and must draw from the generators that Stoker seeds"
+)
 
 
 class WindowFailed(BaseException):
@@ -98,8 +103,17 @@ class Windows:
             return self.records(window)
         if window.key not in self._held:
             self.make(window, None)
+        if window.key not in self._held:
+            raise self._impure(window)
         opened = self._opened[window.key] = StoredItems(self._held[window.key])
         return opened
+
+    def planned_items(self, order: Items, number: int) -> Any:
+        """Those of one of its windows, which must be the ones that the planner has counted."""
+        items = self.items(window := order.windows[number])
+        if isinstance(items, StoredItems) and items.origins != order.origins[number]:
+            raise self._impure(window)
+        return items
 
     def records(self, window: Window) -> Records:
         origin = self._plan.sources[window.source].origin
@@ -190,20 +204,25 @@ class Windows:
         run = WindowRun(source, window.seed, self._calls, at, failed)
         with open(memfd.create("window", 0), "wb", _BUFFER_BYTES) as out:
             try:
-                items = run.write(records, out)
+                table = run.write(records, out)
             except BadStep as error:  # of all its records together
                 raise WindowFailed(fault_at(self.origin(window, 0), error)) from None
             status[ROW] = row
             counts: dict[str, int | float] = {"records": len(records), "skipped": len(forgiven), **run.counts}
             counts.update(zip(source.labels(), run.seconds, strict=False))
             counts[READING] += read.counts.get(READING, 0)
-            summary = replace(read, items=items, size=out.tell(), counts=counts)
+            summary = replace(
+                read, items=len(table.origins), size=out.tell(), counts=counts, origins=digest_of(table)
+            )
             return self._keep(Kept(window.key, window.raw_key, summary, forgiven), out)
 
     def note(self, window: Window, summary: Summary) -> Summary:
         """For the store, without any bytes."""
         self._made[window.key] = Kept(window.key, b"", summary, []), None
         return summary
+
+    def _impure(self, window: Window) -> WindowFailed:
+        return WindowFailed(Fault(_IMPURE, origin=self.origin(window, 0)))
 
     def _keep(self, kept: Kept, out: BinaryIO) -> Kept:
         out.flush()

@@ -8,9 +8,15 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-import threadpoolctl
-
 from stoker_protocol.system import launchers
+
+# Its import sets this, which in the trainer would hide the error for two OpenMP libraries.
+_DUPLICATES = "KMP_DUPLICATE_LIB_OK"
+_was_set = _DUPLICATES in os.environ
+import threadpoolctl  # noqa: E402
+
+if not _was_set:
+    os.environ.pop(_DUPLICATES, None)
 
 _OPENMP = "OMP_NUM_THREADS"
 _BY_LIBRARY = {"openblas": "OPENBLAS_NUM_THREADS", "mkl": "MKL_NUM_THREADS", "blis": "BLIS_NUM_THREADS"}
@@ -55,12 +61,13 @@ def within(cores: int, executors: int, asked: Mapping[str, str]) -> dict[str, st
 
 def limit_loaded() -> None:
     """Applies the environment to the libraries that read it before it was set."""
+    os.environ.setdefault(_DUPLICATES, "True")
     for library in _Loaded().lib_controllers:
         count = _count(os.environ, _BY_LIBRARY.get(library.internal_api, _OPENMP))
         if count == 1 and library.internal_api == "openblas" and library.threading_layer == "pthreads":
             # Its own setter would first start a thread for each core again, and those spin.
             with contextlib.suppress(ValueError):
-                ctypes.c_int.in_dll(library.dynlib, "blas_cpu_number").value = 1
+                ctypes.c_int.in_dll(_opened(library.filepath), "blas_cpu_number").value = 1
         if library.get_num_threads() != count:
             library.set_num_threads(count)
     for module, setter, name in (("torch", "set_num_threads", _OPENMP), ("cv2", "setNumThreads", _OPENCV)):
@@ -78,8 +85,12 @@ def before_fork(env: Mapping[str, str]) -> None:
         opencv.setNumThreads(count)
     if _count(env, _OPENMP) > 1:
         for library in threadpoolctl.ThreadpoolController().select(prefix="libgomp").lib_controllers:
-            if pause := getattr(library.dynlib, "omp_pause_resource_all", None):
+            if pause := getattr(_opened(library.filepath), "omp_pause_resource_all", None):
                 pause(_OMP_PAUSE_HARD)
+
+
+def _opened(path: str) -> ctypes.CDLL:
+    return ctypes.CDLL(path, os.RTLD_NOLOAD)
 
 
 def _count(env: Mapping[str, str], name: str) -> int:

@@ -242,7 +242,7 @@ class Server:
     def _ended(self, task: Task, result: Result, fds: list[int]) -> None:
         entry = self._feeds[task.feed]
         if entry.store:
-            entry.store.ended(task.feed, task.id)
+            entry.store.ended(task.feed, task.id, result)
         entry.report(result, fds)
 
     def _store_of(self, feed: int) -> WindowStore:
@@ -318,6 +318,8 @@ class Server:
             executor.link.send(task)
             if not self._ticking:
                 self._tick_later()
+        if not self._ticking and self._queue.awaits_executors():
+            self._tick_later()
         # Waking for each tiny task would take a tenth of a core from the executors.
         if (backlog := self._queue.backlog()) > _NAP_SECONDS:
             self._loop.nap(min(backlog / 2, _NAP_SECONDS))

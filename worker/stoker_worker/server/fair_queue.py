@@ -56,7 +56,8 @@ class _FeedQueue:
     spent: float = 0.0  # its clock: by it anywhere, and while it had work by its owner's other queues
     own: float = 0.0  # by it alone, which decides among the queues of one owner
     elsewhere: float = 0.0  # the part of `spent` that was on other workers
-    staffed: bool = False  # all its executors have started
+    staffed: bool = False  # all its executors have started, or have had their time
+    served_since: float | None = None  # when it first had a task and an executor
     known: bool = False  # it has had a task
     had: float = 0.0  # by its loader in all, as far as is known here
     out: float = 0.0  # the work ahead of its newest task, as far as that counts
@@ -188,6 +189,10 @@ class FairQueue:
             default=0.0,
         )
 
+    def awaits_executors(self) -> bool:
+        """Whether time alone may let a task run: one that waits for an executor that is slow to start."""
+        return any(q.waiting and not q.staffed and q.served_since is not None for q in self._queues.values())
+
     def holds_stream(self, executor_id: int) -> bool:
         return self._executors[executor_id].streams > 0
 
@@ -206,6 +211,9 @@ class FairQueue:
         contended = False  # a queue with a better claim waits for the budget, so let executors run dry
         for due, queue in line:
             candidates = self._by_job.get(queue.job, [])
+            if candidates and not queue.staffed:
+                queue.served_since = now if queue.served_since is None else queue.served_since
+                queue.staffed = len(candidates) >= queue.limit or now - queue.served_since >= PATIENCE_SECONDS
             before, given = len(queue.running), len(assigned)
             room = min(queue.limit - before, free)
             if not before and room <= 0 and queue.shut_out_since is not None:
@@ -314,7 +322,6 @@ def _executors_for_stream(queue: _FeedQueue, candidates: list[_Executor], stream
     one that is still starting."""
     if stream in queue.streams:
         return [queue.streams[stream]]
-    queue.staffed |= len(candidates) >= queue.limit
     fewest = min((executor.streams for executor in candidates), default=0) if queue.staffed else 0
     return [
         executor

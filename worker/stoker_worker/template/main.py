@@ -50,7 +50,7 @@ def run_forked(server: Channel[ToTemplate], job: Job) -> None:
     environment.enter(job.env)
     connections.leave_inherited()
     inherited = connections.streams()
-    classes.inherit()
+    classes.inherit(at_once=job_setup.has_set_up(job.source))
     prepare = functools.partial(job_setup.prepare, job, unpickled=False)
     if job_setup.has_set_up(job.source):
         run(server, prepare)

@@ -80,3 +80,13 @@ def test_a_round_trip_that_prefetch_cannot_cover_is_named(far, load):
     loader = load(Indexed(1000, delay=0.001), 2, cluster=far, prefetch=1)
     assert len(list(itertools.islice(loader, 20))) == 20
     assert loader.stats()["limit"] == "network"
+
+
+def test_reads_that_were_sent_ahead_stop_when_items_outgrow_the_memory(far, load):
+    def stream():
+        yield from (bytes(8 if at < 300 else 1 << 20) for at in range(1000))
+
+    loader = load(stream, None, cluster=far, memory=8 << 20)
+    assert len(list(itertools.islice(loader, 301))) == 301
+    time.sleep(1)  # for what must not happen
+    assert loader.stats()["ring_bytes"] <= 12 << 20

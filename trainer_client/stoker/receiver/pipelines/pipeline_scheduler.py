@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from stoker.receiver.messages import Counted, Cursor, Delivery, Settings
 from stoker.receiver.pipelines.chores import Chores
 from stoker.receiver.pipelines.planner import Planned, Planner
+from stoker.receiver.pipelines.read_ahead import Asked
 from stoker.receiver.pipelines.record_count import RecordCount
 from stoker.receiver.scheduling.batch import Batch, add_tallies
 from stoker.receiver.scheduling.homes import Homes
@@ -197,15 +198,25 @@ class PipelineScheduler(Scheduler):
 
     def _items(self, planned: Planned, rows: "range | list[int] | tuple[int, ...]", home: str) -> Items:
         assert planned.span
-        numbers: dict[object, int] = {}
+        numbers: dict[Asked, int] = {}
         picks = {
             row: (numbers.setdefault(planned.picks[row][0], len(numbers)), planned.picks[row][1])
             for row in rows
         }
-        windows = [asked.window for asked in numbers]  # type: ignore[attr-defined]
+        windows = [asked.window for asked in numbers]
+        origins = tuple([asked.made.origins if asked.made else 0 for asked in numbers])
         given = {row: planned.given[row] for row in rows if row in planned.given} if planned.given else {}
         span = planned.span
-        return Items(span.lap, span.start, span.rows, self._chores.lease(home), windows, picks, given=given)
+        return Items(
+            span.lap,
+            span.start,
+            span.rows,
+            self._chores.lease(home),
+            windows,
+            picks,
+            given=given,
+            origins=origins,
+        )
 
     def _give_tasks(self, batch: Batch, order: Order, *, must: bool) -> bool:
         planned = self._cutting = self._planned_for(batch.number)

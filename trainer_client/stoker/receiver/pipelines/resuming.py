@@ -61,7 +61,7 @@ class Stamp:
         if place.offset and place.digest != current.digest:
             return (
                 f"the files of the source {show(place.name)} have changed since the state was saved: they "
-                f"hold other records. {_GO_ON}"
+                f"hold other records, or `columns` has changed. {_GO_ON}"
             )
         return None
 
