@@ -8,16 +8,18 @@ import json
 import signal
 import sys
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 from benchmarks.race import results, schedule, table
-from benchmarks.race.contestants import CONTESTANTS
+from benchmarks.race.fields import FIELDS, INDEXED, PIPELINES, field_of
 from benchmarks.race.workloads import WORKLOADS
 from benchmarks.runner import compile_stoker
 
-USUAL_WORKLOADS = [name for name, workload in WORKLOADS.items() if not workload.ranks]
-USUAL_CONTESTANTS = [name for name in CONTESTANTS if not schedule.has_service(name)]
-ROUNDS, MINUTES, SECONDS = 12, 7.5, 0.6
+USUAL_WORKLOADS = [name for name, workload in WORKLOADS.items() if not (workload.ranks or workload.data)]
+GROUP = [name for name in WORKLOADS if field_of(name) == PIPELINES]
+ROUNDS = 12
+MINUTES, SECONDS = {INDEXED: 7.5, PIPELINES: 4.5}, {INDEXED: 0.6, PIPELINES: 1.0}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -27,13 +29,14 @@ def parse_arguments() -> argparse.Namespace:
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help=f"any of {' '.join(WORKLOADS)}; default: all but setup and setup-warm",
+        help=f"any of {' '.join(WORKLOADS)}, or {PIPELINES} for {' '.join(GROUP)}; "
+        f"default: {' '.join(USUAL_WORKLOADS)}",
     )
     add(
         "--only",
         metavar="A,B",
-        default=",".join(USUAL_CONTESTANTS),
-        help="contestants, which may include ray; default: %(default)s",
+        help=f"contestants among {','.join(FIELDS[INDEXED])}, or for {PIPELINES} among "
+        f"{','.join(FIELDS[PIPELINES])}; default: all but ray",
     )
     add("--repeats", type=int, metavar="N", help=f"paired rounds; default: {ROUNDS}, or 1 with --quick")
     add(
@@ -41,13 +44,14 @@ def parse_arguments() -> argparse.Namespace:
         type=float,
         metavar="M",
         help=f"after {schedule.LEAST_ROUNDS} rounds, begin none that would end later; "
-        f"default: {MINUTES}, or no limit with --repeats",
+        f"default: {MINUTES[INDEXED]}, {MINUTES[PIPELINES]} for {PIPELINES}, or no limit with --repeats",
     )
     add(
         "--seconds",
         type=float,
         metavar="S",
-        help=f"on the clock in each trial; default: {SECONDS}, or 0.1 with --quick",
+        help=f"on the clock in each trial; default: {SECONDS[INDEXED]}, {SECONDS[PIPELINES]} for "
+        f"{PIPELINES}, or 0.1 with --quick",
     )
     add("--finalists", type=int, default=2, metavar="N", help="peers in the rounds; default: %(default)s")
     add("--quick", action="store_true", help="a smoke run on small batches, whose figures do not count")
@@ -61,15 +65,24 @@ def parse_arguments() -> argparse.Namespace:
         help="run nothing, and report on these records as one",
     )
     args = parser.parse_args()
-    args.only = args.only.split(",")
-    for kind, names, known in ("workload", args.workloads, WORKLOADS), ("contestant", args.only, CONTESTANTS):
+
+    def chosen(kind: str, names: list[str], known: Collection[str]) -> list[str]:
         if unknown := [name for name in names if name not in known]:
             parser.error(f"no {kind} is named {unknown[0]}; the {kind}s are {', '.join(known)}")
+        return [name for name in known if name in names]
+
+    named = [each for name in args.workloads for each in (GROUP if name == PIPELINES else [name])]
+    args.workloads = chosen("workload", named or USUAL_WORKLOADS, WORKLOADS)
+    field, *others = set(map(field_of, args.workloads))
+    if others:
+        parser.error(f"{', '.join(GROUP)} have contestants of their own: race them apart from the others")
+    usual = [name for name in FIELDS[field] if not schedule.has_service(name)]
+    args.only = chosen("contestant", usual if args.only is None else args.only.split(","), FIELDS[field])
     if args.repeats is None:
         args.repeats = 1 if args.quick else ROUNDS
-        args.minutes = MINUTES if args.minutes is None else args.minutes
+        args.minutes = MINUTES[field] if args.minutes is None else args.minutes
     if args.seconds is None:
-        args.seconds = 0.1 if args.quick else SECONDS
+        args.seconds = 0.1 if args.quick else SECONDS[field]
     if min(args.repeats, args.finalists) < 1 or not 0 < args.seconds <= 60:
         parser.error("--repeats and --finalists must be at least 1, and --seconds above 0 and at most 60")
     if args.minutes is not None and not args.minutes > 0:
@@ -100,8 +113,8 @@ def interrupt(*_: object) -> None:
 def race(args: argparse.Namespace) -> schedule.Document:
     compile_stoker()
     document = schedule.describe(
-        [name for name in WORKLOADS if name in (args.workloads or USUAL_WORKLOADS)],
-        [name for name in CONTESTANTS if name in args.only],
+        args.workloads,
+        args.only,
         repeats=args.repeats,
         minutes=args.minutes,
         seconds=args.seconds,

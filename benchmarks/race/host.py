@@ -22,7 +22,10 @@ import psutil
 
 from benchmarks import pool, runner
 from benchmarks.race import trial
-from benchmarks.race.contestants import CONTESTANTS, STOKER
+from benchmarks.race.contestants import STOKER
+from benchmarks.race.fields import FIELDS, INDEXED, PIPELINES
+from benchmarks.race.pipelines import trial as file_trial
+from benchmarks.race.pipelines.contestants import ENVIRONMENT, SHARED_IMPORTS
 from benchmarks.race.workloads import WORKLOADS
 from benchmarks.tree import Tree
 
@@ -32,15 +35,18 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRES
 
 
 class Host:
-    def __init__(self, contestant: str, folder: Path, wrapper: Sequence[str] = ()) -> None:
+    def __init__(
+        self, contestant: str, folder: Path, wrapper: Sequence[str] = (), field: str = INDEXED
+    ) -> None:
         """The process works in `folder`."""
         self._log = folder / f"{contestant}.log"
         env = runner.environment() | ({} if contestant == STOKER else KEEP_FREED_MEMORY)
+        env |= ENVIRONMENT if field == PIPELINES else {}
         paths = [runner.ROOT, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [*wrapper, sys.executable, "-m", __name__, contestant],
+                [*wrapper, sys.executable, "-m", __name__, contestant, field],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -51,7 +57,7 @@ class Host:
             )
 
     def ask(self, call: dict[str, Any] | None) -> runner.Values:
-        """Run a trial. None only waits until the process is ready for one."""
+        """Run a trial, or with "prepare" only make its files. None waits until the process is ready."""
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(json.dumps(call).encode() + b"\n")
         if not select.select([self._process.stdout], [], [], TIMEOUT_SECONDS)[0]:
@@ -88,8 +94,12 @@ def attempt(contestant: ModuleType, call: dict[str, Any], tree: Tree, answer: Ca
     workload = WORKLOADS[call["workload"]]
     if call["quick"]:
         workload = workload.shrunk()
+    run = file_trial.run if workload.data else trial.run
     try:
-        with trial.run(contestant, call["variant"], workload, call["seconds"], tree) as values:
+        if call.get("prepare"):
+            file_trial.prepare(contestant, call["variant"], workload)
+            return answer({})
+        with run(contestant, call["variant"], workload, call["seconds"], tree) as values:
             answer(values)
     except Exception as error:
         answer(failure(error))
@@ -121,13 +131,14 @@ def attempt_in_fork(contestant: ModuleType, call: dict[str, Any], tree: Tree) ->
     return answer
 
 
-def serve(name: str) -> None:
+def serve(name: str, field: str) -> None:
     answers = open(os.dup(1), "w", buffering=1)  # noqa: SIM115
     os.dup2(2, 1)  # what the contestant prints goes to the log
-    contestant, tree, problem = CONTESTANTS[name], Tree(), None
+    contestant, tree, problem = FIELDS[field][name], Tree(), None
     start = getattr(contestant, "start", None)
+    imports = *(SHARED_IMPORTS if field == PIPELINES else ()), *contestant.IMPORTS
     try:
-        for module in "torch", *contestant.IMPORTS:  # a real trainer has torch, which makes forking dearer
+        for module in "torch", *imports:  # a real trainer has torch, which makes forking dearer
             importlib.import_module(module)
         if start:
             start()
@@ -140,6 +151,6 @@ def serve(name: str) -> None:
 
 if __name__ == "__main__":
     try:
-        serve(sys.argv[1])
+        serve(*sys.argv[1:])
     finally:  # the runner has died
         end(psutil.Process().children(recursive=True))

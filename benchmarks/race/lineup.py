@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from benchmarks.race.contestants import CEILING, CONTESTANTS, STOKER
+from benchmarks.race.contestants import CEILING, STOKER
+from benchmarks.race.fields import contestants_of
 from benchmarks.race.results import HEAT, Document, Entry, ranked
 from benchmarks.race.workloads import CUT_OFF, FIRST_BATCH, WORKLOADS
 
@@ -30,7 +31,7 @@ def entrants(document: Document, workload: str, *, only: str | None = None) -> l
         Turn(workload, name, variant)
         for name, about in document["contestants"].items()
         if "skipped" not in about and (name == only if only else name not in (STOKER, CEILING))
-        for variant in CONTESTANTS[name].variants(WORKLOADS[workload])
+        for variant in contestants_of(workload)[name].variants(WORKLOADS[workload])
     ]
 
 

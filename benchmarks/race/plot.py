@@ -39,10 +39,10 @@ def panel(axes: Any, document: Document, row: Row) -> None:
         behind = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
         axes.text(figure + longest * 0.02, place, label, va="center", bbox=behind)
     better = "more" if row.headline == RATE else "less"
-    about = f"{'seconds' if row.start_up else row.headline}; {better} is better"
+    about = f"{'seconds' if row.start_up else row.unit}; {better} is better"
     if ceiling and row.headline == RATE:
         axes.axvline(ceiling, color=INK, linestyle=":", linewidth=1, zorder=0)
-        about = f"{row.headline}; ceiling {short(ceiling)}"
+        about = f"{row.unit}; ceiling {short(ceiling)}"
     axes.set_title(row.title, loc="left", weight="bold", pad=14)
     axes.text(0, 1.02, about, transform=axes.transAxes)
     axes.set(xlim=(0, longest * 1.35), ylim=(len(shown) - 0.4, -0.6), xticks=[])

@@ -15,7 +15,7 @@ from benchmarks.race import interval
 from benchmarks.race.contestants import CEILING, STOKER
 from benchmarks.race.interval import Ratio
 from benchmarks.race.trial import STALLED
-from benchmarks.race.workloads import CUT_OFF, FIRST_BATCH, RATE, THREADS
+from benchmarks.race.workloads import CUT_OFF, FIRST_BATCH, INLINE, RATE, THREADS
 from benchmarks.runner import Values
 
 HEAT = 0  # in place of a round's number
@@ -35,7 +35,7 @@ class Entry:
 
     @property
     def threads(self) -> bool:
-        return self.variant == THREADS
+        return self.variant in (THREADS, INLINE)
 
     @property
     def cut_off(self) -> bool:
@@ -72,6 +72,7 @@ class Row:
         about = document["workloads"][name]
         self.name, self.title, self.headline = name, about["title"], about["headline"]
         self.target, self.peers_from = about["target"], about["peers_from"] or name
+        self.unit, self.notes = about.get("unit", self.headline), about.get("notes", [])
         self.problems = {key: "skipped" for key, each in document["contestants"].items() if "skipped" in each}
         entries: dict[tuple[str, str], Entry] = {}
         for each in document["trials"]:
@@ -136,7 +137,7 @@ class Row:
             return None
         if self.ceiling.heat and (rates := self.ours.figures(RATE)):
             return interval.of([rate / self.ceiling.heat[RATE] for rate in rates.values()])
-        return self.ratio(self.ceiling, RATE)
+        return self.ratio(self.ceiling, FIRST_BATCH if self.start_up else RATE)
 
     def above_ceiling(self) -> list[str]:
         """The contestants that beat it by more than chance."""

@@ -6,6 +6,7 @@ and no workload.
 
 import contextlib
 import importlib.metadata
+import itertools
 import json
 import sys
 import time
@@ -15,6 +16,7 @@ from typing import Any
 from benchmarks import machine
 from benchmarks.race import isolation, lineup
 from benchmarks.race.contestants import CONTESTANTS, STOKER
+from benchmarks.race.fields import PIPELINES, contestants_of, field_of
 from benchmarks.race.host import Host
 from benchmarks.race.results import HEAT, Document
 from benchmarks.race.table import short
@@ -22,24 +24,24 @@ from benchmarks.race.workloads import WORKLOADS
 from benchmarks.runner import TrialError, UnavailableError
 
 LEAST_ROUNDS = 3  # whatever the time, since fewer give an interval too wide to use
+DESCRIBED = "title", "headline", "unit", "limit", "target", "peers_from", "batch_size", "workers", "depth"
 
 
 def describe(workloads: list[str], contestants: list[str], **setting: Any) -> Document:
-    """The record of a run that has not begun."""
+    """The record of a run that has not begun. Its workloads are all of one field."""
+    modules = contestants_of(workloads[0])
     document = {
         "setting": machine.describe() | setting | {"took": 0, "finished": False},
         "workloads": {
-            name: {
-                key: getattr(WORKLOADS[name], key)
-                for key in ("title", "headline", "limit", "target", "peers_from", "batch_size", "workers")
-            }
+            name: {key: getattr(WORKLOADS[name], key) for key in DESCRIBED}
+            | {"notes": notes(name, contestants)}
             for name in workloads
         },
         "contestants": {},
         "trials": [],
     }
     for name in contestants:
-        module = CONTESTANTS[name]
+        module = modules[name]
         about = document["contestants"][name] = {
             "title": module.TITLE,
             "ordered": getattr(module, "ORDERED", True),
@@ -56,26 +58,42 @@ def describe(workloads: list[str], contestants: list[str], **setting: Any) -> Do
     return document
 
 
+def notes(workload: str, contestants: list[str]) -> list[str]:
+    return [
+        f"{module.TITLE} {note}."
+        for name, module in contestants_of(workload).items()
+        if name in contestants and hasattr(module, "notes")
+        for note in module.notes(WORKLOADS[workload])
+    ]
+
+
 def has_service(contestant: str) -> bool:
-    return hasattr(CONTESTANTS[contestant], "start")
+    return hasattr(CONTESTANTS.get(contestant), "start")
 
 
 class Race:
     def __init__(self, document: Document, folder: Path, record: Path | None) -> None:
         self._document, self._folder, self._record = document, folder, record
         self._setting = document["setting"]
+        self._field = field_of(next(iter(document["workloads"])))
         self._hosts: dict[str, Host] = {}
         self._started = time.perf_counter()
 
     def run(self) -> None:
-        names = [name for name, about in self._document["contestants"].items() if "skipped" not in about]
         workloads = lineup.groups(self._document)
+        names = [
+            name
+            for name in self._document["contestants"]
+            if any(lineup.entrants(self._document, each, only=name) for each in workloads)
+        ]
         try:
             for name in names:
                 self._host(name)
             for name in names:  # no trial runs beside an import
                 with contextlib.suppress(TrialError):  # its trials will report it
                     self._host(name).ask(None)
+            if self._field == PIPELINES:
+                self._prepare()
             for workload in workloads:
                 for turn in lineup.heat(self._document, workload):
                     self._trial(turn, HEAT)
@@ -90,6 +108,16 @@ class Race:
             for name in list(self._hosts):
                 self._close(name)
             self._save()
+
+    def _prepare(self) -> None:
+        """In processes of their own, so that no trial has what that leaves. A trial reports any failure."""
+        print("Making the files and the states that are not cached.", file=sys.stderr)
+        for workload, name in itertools.product(self._document["workloads"], list(self._hosts)):
+            for turn in lineup.entrants(self._document, workload, only=name):
+                try:
+                    self._host(name).ask(turn._asdict() | {"quick": self._setting["quick"], "prepare": True})
+                except TrialError:
+                    self._close(name)
 
     def _has_time_for(self, turns: list[lineup.Turn]) -> bool:
         """If each takes as long as it last did."""
@@ -124,7 +152,7 @@ class Race:
     def _host(self, contestant: str) -> Host:
         if contestant not in self._hosts:
             wrapper = isolation.wrapper() if has_service(contestant) else ()
-            self._hosts[contestant] = Host(contestant, self._folder, wrapper)
+            self._hosts[contestant] = Host(contestant, self._folder, wrapper, self._field)
         return self._hosts[contestant]
 
     def _close(self, contestant: str) -> None:

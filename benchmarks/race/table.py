@@ -11,7 +11,7 @@ from benchmarks.race.trial import ALL_CPU, CPU, LONGEST, MEMORY, STALLED
 from benchmarks.race.workloads import CUT_OFF, FIRST_BATCH
 
 MEASURES = {
-    ALL_CPU: "CPU of the trainer and all the loader's processes, microseconds a sample",
+    ALL_CPU: "CPU of the trainer and all the loader's processes, microseconds a sample or token",
     CPU: "CPU that the loader takes in the training process, ms a batch",
     STALLED: "Share of the trainer's time spent waiting for a batch, %",
     LONGEST: "Longest wait after the first batch, ms",
@@ -64,7 +64,7 @@ def grid(document: Document, caption: str, rows: Sequence[Row], measure: str | N
     names = document["contestants"]
     lines = [
         [
-            row.title if measure else f"{row.title}, {row.headline}",
+            row.title if measure else f"{row.title}, {row.unit}",
             *(
                 cell(row.entry(name, row.headline), measure or row.headline) or row.problems.get(name, "")
                 for name in names
@@ -146,6 +146,7 @@ def notes(document: Document, rows: Sequence[Row]) -> list[str]:
             seconds = short(each["values"][FIRST_BATCH])
             lines.append(f"{who} was stopped {where} after {seconds} s. Ranks without a batch: {waiting}.")
     for row in rows:
+        lines += [f"{row.title}: {note}" for note in row.notes]
         if row.peers_from != row.name:
             lines.append(f"{row.title}: the peers have no warm start, so they show their cold one.")
         lines += [

@@ -30,11 +30,11 @@ class Trainer:
         self._batches, self._workload, self._tree = batches, workload, tree
         self.firsts: list[int] = []
         self._waits: list[float] = []
-        self._bytes, self._own_cpu = 0, 0.0
+        self._samples, self._bytes, self._own_cpu = 0, 0, 0.0
 
     def start_clock(self) -> None:
         self._all_cpu, self._waits = self._tree.cpu_clock(), []
-        self._bytes, self._own_cpu = 0, 0.0
+        self._samples, self._bytes, self._own_cpu = 0, 0, 0.0
         self._cpu_before, self._started = time.process_time(), time.perf_counter()
 
     def take(self) -> None:
@@ -45,10 +45,15 @@ class Trainer:
     def use(self) -> None:
         before = time.thread_time()
         self._bytes += touch(self.batch)
-        self.firsts.append(int(self.batch[-1][0]))
+        self._samples += self.count()
         if self._workload.step:
             self._workload.step()
         self._own_cpu += time.thread_time() - before
+
+    def count(self) -> int:
+        """The samples of the batch in hand."""
+        self.firsts.append(int(self.batch[-1][0]))
+        return self._workload.batch_size
 
     def step(self) -> None:
         self.take()
@@ -56,12 +61,12 @@ class Trainer:
 
     def stop_clock(self) -> Values:
         elapsed, steps = time.perf_counter() - self._started, len(self._waits)
-        return rates(steps / elapsed, self._workload.batch_size, self._bytes // steps) | {
+        return rates(1 / elapsed, self._samples, self._bytes) | {
             STALL: sum(self._waits),
             STALLED: sum(self._waits) / elapsed * 100,
             LONGEST: max(self._waits) * 1e3,
             CPU: (time.process_time() - self._cpu_before - self._own_cpu) / steps * 1e3,
-            ALL_CPU: self._all_cpu() / steps / self._workload.batch_size * 1e6,
+            ALL_CPU: self._all_cpu() / self._samples * 1e6,
         }
 
 

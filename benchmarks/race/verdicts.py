@@ -8,7 +8,14 @@ from dataclasses import dataclass
 
 from benchmarks.race.interval import Ratio
 from benchmarks.race.results import Entry, Row
-from benchmarks.race.workloads import AHEAD, FIRST_BATCH, NEAR_CEILING, TIED
+from benchmarks.race.workloads import (
+    AHEAD,
+    AHEAD_AT_CEILING,
+    FIRST_BATCH,
+    NEAR_CEILING,
+    TIED,
+    TIED_NEAR_CEILING,
+)
 
 SHARE_OF_CEILING = 0.95
 LOOSEST_TIE = 0.5  # an interval that reaches lower is mostly noise, and meets no target
@@ -42,18 +49,32 @@ def reaches(ratios: Sequence[Ratio], bound: float) -> str:
     return MET if all(ratio.low >= bound for ratio in ratios) else UNDECIDED
 
 
+def ties(ratios: Sequence[Ratio]) -> str:
+    return MISSED if place(ratios) == "BEHIND" else reaches(ratios, LOOSEST_TIE)
+
+
+def both(*results: str) -> str:
+    """A target in two parts is not met while one was not measured."""
+    return MISSED if MISSED in results else results[0] if len(set(results)) == 1 else UNDECIDED
+
+
 def headline(row: Row) -> Verdict:
-    """At start-up, only the peers that use processes count."""
-    pairs = [pair for pair in row.ratios(row.headline) if not (row.start_up and pair[0].threads)]
+    """For the target AHEAD, only the peers that use processes count."""
+    pairs = [pair for pair in row.ratios(row.headline) if not (row.target == AHEAD and pair[0].threads)]
     ratios = [ratio for _, ratio in pairs]
+    shares = [share] if (share := row.share_of_ceiling) else []
     if row.target == TIED:
         return at_least_tied(pairs, "at least tied")
     if row.target == AHEAD:
         target, result = "ahead of peers on processes", reaches(ratios, 1)
     elif row.target == NEAR_CEILING:
-        share = row.share_of_ceiling
-        target = f"{SHARE_OF_CEILING:.0%} of the ceiling"
-        result = reaches([share] if share else [], SHARE_OF_CEILING)
+        target, result = f"{SHARE_OF_CEILING:.0%} of the ceiling", reaches(shares, SHARE_OF_CEILING)
+    elif row.target == TIED_NEAR_CEILING:
+        target = f"{SHARE_OF_CEILING:.0%} of the ceiling, and at least tied"
+        result = both(reaches(shares, SHARE_OF_CEILING), ties(ratios))
+    elif row.target == AHEAD_AT_CEILING:
+        target = "no slower than a first start, and ahead of every peer"
+        result = both(ties(shares), reaches(ratios, 1))
     else:
         target, result = f"{row.target:g}x the best peer", reaches(ratios, row.target)
     return Verdict(*(pairs[0] if pairs else (None, None)), place(ratios), target, result)
@@ -65,6 +86,5 @@ def first_batch(row: Row) -> Verdict:
 
 
 def at_least_tied(pairs: Sequence[tuple[Entry, Ratio]], target: str) -> Verdict:
-    where = place([ratio for _, ratio in pairs])
-    result = MISSED if where == "BEHIND" else reaches([ratio for _, ratio in pairs], LOOSEST_TIE)
-    return Verdict(*(pairs[0] if pairs else (None, None)), where, target, result)
+    ratios = [ratio for _, ratio in pairs]
+    return Verdict(*(pairs[0] if pairs else (None, None)), place(ratios), target, ties(ratios))

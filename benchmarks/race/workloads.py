@@ -10,14 +10,17 @@ from typing import Any, Literal
 import numpy as np
 
 from benchmarks import sources
+from benchmarks.corpus.documents import TEXT, TOKENS, Documents
+from benchmarks.corpus.photographs import Photographs
 from benchmarks.race import collates
 from benchmarks.race.sources import CostlyPaths, Features, NiceJpeg, Tokens, Volumes
 from stoker_protocol.system import machine
 
 RATE, STALL, FIRST_BATCH = "samples/s", "stall, s", "first batch, s"
 CUT_OFF = "ranks without a batch"  # only in a trial that was stopped
-THREADS = "threads"  # the name of any variant that has no worker processes
+THREADS, INLINE = "threads", "inline"  # the names of the variants that have no worker processes
 TIED, AHEAD, NEAR_CEILING = "tied", "ahead", "near the ceiling"
+TIED_NEAR_CEILING, AHEAD_AT_CEILING = "tied, and near the ceiling", "ahead, and at the ceiling"
 
 
 def wait_for_gpu() -> None:
@@ -34,15 +37,15 @@ def python_then_gpu() -> None:
 
 @dataclass(frozen=True)
 class Workload:
-    """Every sample is a tuple of arrays that ends with its index."""
+    """Every sample is a tuple of arrays that ends with its index, unless the workload has `data`."""
 
     name: str
     title: str
-    make_source: Callable[[], Any]
+    make_source: Callable[[], Any] | None
     batch_size: int
-    collate: collates.Collate
+    collate: collates.Collate | None
     limit: Literal["loader", "callback", "step"]
-    target: float | str  # a lead over the best peer, or one of TIED, AHEAD and NEAR_CEILING
+    target: float | str  # a lead over the best peer, or one of the names above
     headline: str = RATE
     step: Callable[[], None] | None = None  # without one, the trainer takes batches as fast as it can
     steps: int | None = None  # a fixed number from a cold start, instead of a time after a warm-up
@@ -50,6 +53,14 @@ class Workload:
     fixed_workers: int | None = None
     ranks: bool = False  # each loader is in a process of its own, which must not fork its workers
     peers_from: str | None = None  # in a warm start, the cold one that the peers run instead
+    data: Documents | Photographs | None = None  # the files of a pipeline, in place of a source
+    column: str | None = None  # of the documents
+    depth: int | None = None  # resume after so many batches
+
+    @property
+    def unit(self) -> str:
+        """Of the headline."""
+        return "tokens/s" if self.column and self.headline == RATE else self.headline
 
     @property
     def start_method(self) -> str:
@@ -72,6 +83,8 @@ class Workload:
     def shrunk(self) -> "Workload":
         """For a smoke run."""
         small = dataclasses.replace(self, steps=self.steps and 5, loaders=self.loaders and 2, batch_size=4)
+        if self.data:
+            return dataclasses.replace(small, data=self.data.shrunk(), depth=self.depth and 8)
         if self.loaders:
             return dataclasses.replace(small, make_source=functools.partial(CostlyPaths, 10_000, 0))
         return small
@@ -116,6 +129,12 @@ def _start_up(name: str, title: str, ranks: bool = False, peers_from: str | None
     )
 
 
+def _pipeline(name: str, title: str, target: float | str, column: str | None, **more: Any) -> Workload:
+    data, batch_size = (Documents(), 32) if column else (Photographs(), 64)
+    limit = "loader" if column == TOKENS else "callback"
+    return Workload(name, title, None, batch_size, None, limit, target, data=data, column=column, **more)
+
+
 _ALL = (
     Workload("ready", "Ready images", sources.Ready, 256, collates.by_rows, "loader", 1.5),
     Workload("tiny", "Tiny samples", sources.Tiny, 1024, collates.by_columns, "loader", 2),
@@ -151,5 +170,9 @@ _ALL = (
     _start_up("warm", "Warm start", peers_from="cold"),
     _start_up("setup", "Costly set-up, cold", ranks=True),
     _start_up("setup-warm", "Costly set-up, warm", ranks=True, peers_from="setup"),
+    _pipeline("tokenise", "Parquet text, tokenised and packed", TIED_NEAR_CEILING, TEXT),
+    _pipeline("pack", "Ready tokens, packed", 3, TOKENS),
+    _pipeline("tar", "JPEGs from tar shards", NEAR_CEILING, None),
+    _pipeline("resume", "Resume", AHEAD_AT_CEILING, TEXT, headline=FIRST_BATCH, depth=1000),
 )
 WORKLOADS = {workload.name: workload for workload in _ALL}

@@ -14,11 +14,16 @@ from benchmarks.rows import (
     leaves,
     limits,
     link,
+    many,
     memory,
     metrics,
     model,
+    objects,
+    packing,
+    ranks,
     saving,
     scale,
+    shards,
     shared,
     simulated,
     spread,
@@ -34,6 +39,9 @@ from benchmarks.rows import (
 EMBEDDED = spread, frame, startup, idle, memory, limits, dropin, epochs, leaves, collates, saving
 CLUSTER = warm, cold, wire, link, latency, scale, failure, metrics, transports, wide, model, simulated
 REUSE = cached, shared
+PIPELINES = shards, packing, ranks, objects, many
 GPU = transfer, ahead, training
 
-ROWS = {module.__name__.rpartition(".")[2]: module for module in (*EMBEDDED, *CLUSTER, *REUSE, *GPU)}
+ROWS = {
+    module.__name__.rpartition(".")[2]: module for module in (*EMBEDDED, *CLUSTER, *REUSE, *PIPELINES, *GPU)
+}

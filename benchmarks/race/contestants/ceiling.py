@@ -17,6 +17,7 @@ import gc
 import itertools
 import multiprocessing
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -33,6 +34,8 @@ from benchmarks.trainer import touch
 from benchmarks.tree import Tree
 
 TITLE, PACKAGE, IMPORTS = "Ceiling", "numpy", ()
+
+Step = tuple[int, int]  # the samples and the bytes that it made
 
 
 def variants(workload: Workload) -> list[str]:
@@ -53,10 +56,15 @@ def trial(workload: Workload, seconds: float, tree: Tree) -> Values:
     if workload.step:
         trainer = Trainer(itertools.repeat(Batches(source, workload)[0]), workload, tree)
         return train(trainer, workload, seconds) | {MEMORY: tree.megabytes()}
+    return side_by_side(lambda: collate(source, workload), workload.workers, seconds, tree)
+
+
+def side_by_side(begin: Callable[[], Iterator[Step]], count: int, seconds: float, tree: Tree) -> Values:
+    """`begin` is a generator function, which each of `count` processes runs until it is closed."""
     context = multiprocessing.get_context("fork")
-    together, results, stop = context.Barrier(workload.workers), context.Queue(), context.RawValue("b", 0)
-    arguments = source, workload, seconds, together, results, stop
-    processes = [context.Process(target=work, args=arguments, daemon=True) for _ in range(workload.workers)]
+    together, results, stop = context.Barrier(count), context.Queue(), context.RawValue("b", 0)
+    arguments = begin, seconds, together, results, stop
+    processes = [context.Process(target=work, args=arguments, daemon=True) for _ in range(count)]
     for process in processes:
         process.start()
     each = [results.get(timeout=seconds + PATIENCE_SECONDS) for _ in processes]
@@ -86,28 +94,32 @@ class Ungathered(Batches):
         return batch
 
 
-def work(source: Any, workload: Workload, seconds: float, together: Any, results: Any, stop: Any) -> None:
-    gc.disable()
-    slots, number, size = Slots(2), -1, 0
-    batches, batch = (Batches if workload.large else Ungathered)(source, workload, slots.empty), []
-
-    def step() -> None:
-        nonlocal number, size, batch
-        number += 1
+def collate(source: Any, workload: Workload) -> Iterator[Step]:
+    slots = Slots(2)
+    batches = (Batches if workload.large else Ungathered)(source, workload, slots.empty)
+    for number in itertools.count():
         slots.turn()
         batch = batches[number]
-        size += touch(batch)
+        try:
+            yield workload.batch_size, touch(batch)
+        except GeneratorExit:
+            if workload.large:
+                check.contents(batch, source, workload, number * workload.batch_size)
+            raise
 
+
+def work(begin: Callable[[], Any], seconds: float, together: Any, results: Any, stop: Any) -> None:
+    gc.disable()
+    steps, made = begin(), []
+    next(steps)  # with its set-up
     together.wait(PATIENCE_SECONDS)
-    repeat_for(seconds * WARM_UP, step, 2)
-    size, cpu_before = 0, time.process_time()
-    steps, elapsed = repeat_for(seconds, step, 1)
-    cpu = (time.process_time() - cpu_before) / steps / workload.batch_size * 1e6
-    results.put(
-        rates(steps / elapsed, workload.batch_size, size // steps) | {ALL_CPU: cpu / workload.workers}
-    )
+    repeat_for(seconds * WARM_UP, steps.__next__, 2)
+    cpu_before = time.process_time()
+    _, elapsed = repeat_for(seconds, lambda: made.append(next(steps)), 1)
+    cpu = time.process_time() - cpu_before
+    samples, size = map(sum, zip(*made, strict=True))
+    results.put(rates(1 / elapsed, samples, size) | {ALL_CPU: cpu / samples * 1e6 / together.parties})
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not stop.value and time.monotonic() < deadline:
-        step()
-    if workload.large:
-        check.contents(batch, source, workload, number * workload.batch_size)
+        next(steps)
+    steps.close()

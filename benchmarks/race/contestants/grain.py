@@ -51,14 +51,18 @@ def hide_jax() -> None:
     sys.path.insert(0, folder)
 
 
-@contextlib.contextmanager
-def opener(source: Any, workload: Workload, variant: str) -> Iterator[Any]:
+def set_up() -> None:
     from absl import flags
     from grain._src.python.dataset.transformations import process_prefetch
 
     flags.FLAGS.mark_as_parsed()  # Grain reads its flags
     process_prefetch._PROCESS_KILL_TIMEOUT_S = 0.1  # at the end it waits 25 s for a worker with a full pipe
     hide_jax()
+
+
+@contextlib.contextmanager
+def opener(source: Any, workload: Workload, variant: str) -> Iterator[Any]:
+    set_up()
 
     @contextlib.contextmanager
     def load() -> Iterator[Any]:

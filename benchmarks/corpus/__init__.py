@@ -1,0 +1,1 @@
+"""The files that the benchmarks of pipelines read, and the work that they do on each record."""
