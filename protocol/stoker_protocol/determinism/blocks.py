@@ -64,6 +64,11 @@ def source_seed(seed: int, name: str, lap_of_mix: int) -> int:
     return derive("source", seed, xxhash.xxh64_intdigest(name.encode()), lap_of_mix)
 
 
+def following(window: Window, at: Locator) -> Window:
+    """A later one of its block, fit only for being read."""
+    return Window(window.source, window.block, at, 0, 0, None, _key(window.source, window.block, at), b"")
+
+
 def item_seed(window: Window, item: int) -> int:
     return derive("item", window.seed, item)
 

@@ -12,7 +12,7 @@ from msgspec.structs import astuple
 
 from stoker_protocol.messages.orders import Mark, Order, Recipe
 from stoker_protocol.messages.record import Record
-from stoker_protocol.messages.windows import Fetched, Listing, PipelineShape, Summary, Tallies
+from stoker_protocol.messages.windows import Fetched, Known, Listing, PipelineShape, Summary, Tallies
 
 # A packed value of up to this many bytes rides in its message instead of a slot.
 INLINE_BYTES = 16 << 10
@@ -199,7 +199,7 @@ class Done(Record):
     warnings: list[str] = []  # noqa: RUF012
     first_item: int = 0  # a digest, for a read of a stream that resumes by state
     chained_to: int = 0  # the fingerprint of the mark that a chained read found; 0 if it did nothing
-    finding: Summary | Listing | Fetched | None = None  # of a pipeline's task that makes no batch
+    finding: Summary | Known | Listing | Fetched | None = None  # of a pipeline's task that makes no batch
     tallies: Tallies | None = None
     retried: list[str] = []  # noqa: RUF012 (a line for the log, for each error after which a stream was reopened)
 

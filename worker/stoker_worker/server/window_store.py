@@ -5,24 +5,40 @@ store: a task that finds a window missing makes it again. It only waits if anoth
 """
 
 import logging
+import math
 import os
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from stoker_protocol.messages.local import Kept
-from stoker_protocol.messages.tasks import Done, Notice, Report, Returned, Task
-from stoker_protocol.messages.windows import Chore, Items, Lease, Verb
+from stoker_protocol.messages.tasks import Done, Notice, Report, Result, Returned, Task
+from stoker_protocol.messages.windows import Chore, Items, Known, Lease, Locator, Verb, Window
 
 # A run's first windows stay this long for ranks that have not come yet.
 _LATE_RANK_SECONDS = 30.0
 _ENTRY_BYTES = 16 << 10  # counted for each window, beside its own: it takes a descriptor too
 _REMEMBERED = 4096
+_MOST_KNOWN = 64  # windows in one answer
 _CRAMPED = (
     "its windows do not fit into {:,} MiB, so they are dropped and made again, which is very slow. Raise the "
     "loader's `memory` and a worker's --memory, or make windows smaller with .windows()"
 )
+
+
+# A run, a source, a block's file and start, a lap, and where in that block a window starts.
+_Place = tuple[int, int, str, int, int, Locator]
+
+
+@dataclass
+class _Run:
+    began: float
+    world: int
+    ranks: set[int] = field(default_factory=set)  # that are here
+    lowest: float = math.inf  # of those
 
 
 @dataclass(eq=False)
@@ -30,6 +46,7 @@ class _Entry:
     kept: Kept
     fd: int | None
     run: int
+    place: _Place | None = None
     released: set[int] = field(default_factory=set)  # by these ranks of that run
     users: set[int] = field(default_factory=set)  # feeds that have asked for it, and not released it
 
@@ -47,27 +64,33 @@ class WindowStore:
         run: Callable[[Task], None],
         tell: Callable[[int, Report], None],
         dropped: Callable[[bytes], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.size = 0
         self.leases: dict[int, Lease] = {}  # by feed
         self._memory = memory
-        self._run, self._tell, self._dropped = run, tell, dropped
+        self._limit = 0
+        self._run, self._tell, self._dropped, self._clock = run, tell, dropped, clock
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # the one used last comes last
         self._making: dict[bytes, list[Task]] = {}  # the task that does, and those that wait for it
         self._running: dict[tuple[int, int], list[bytes]] = {}  # by feed and task: the keys that it needs
-        self._began: dict[int, float] = {}  # by run
+        self._made: dict[_Place, _Entry] = {}
+        self._runs: dict[int, _Run] = {}
         self._squeezed_out: OrderedDict[bytes, None] = OrderedDict()
         self._warned: set[int] = set()
         self._sweep_at = 0.0
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._entries
 
     def submit(self, task: Task) -> None:
         order = task.order
         assert isinstance(order, Chore | Items)
         self.leases[task.feed] = order.lease
-        self._began.setdefault(order.lease.run, time.monotonic())
+        self._count(order.lease)
         for key in order.lease.released:
             self._release(task.feed, key)
-        if time.monotonic() >= self._sweep_at:
+        if self._clock() >= self._sweep_at:
             self._sweep()
         self._admit(task)
 
@@ -83,18 +106,27 @@ class WindowStore:
             if fd is not None:
                 os.close(fd)
             return
-        entry = self._entries[kept.key] = _Entry(kept, fd, self.leases[task.feed].run, users={task.feed})
+        entry = self._entries[kept.key] = _Entry(kept, fd, self.leases[task.feed].run)
+        if kept.key in self._running.get((task.feed, task.id), ()):
+            entry.users.add(task.feed)
         self.size += entry.size
         self._drop(kept.replaces)
+        order = task.order
+        window = order.window if isinstance(order, Chore) and order.verb is not Verb.COUNT else None
+        if window and window.key == kept.key:
+            entry.place = _place_of(entry.run, window, window.at)
+            self._made[entry.place] = entry
 
-    def ended(self, feed: int, task: int) -> None:
+    def ended(self, feed: int, task: int, result: Result | None = None) -> None:
         """Call it after `keep`, with each result of a task that was submitted."""
         waiting = []
         for key in self._running.pop((feed, task), ()):
             if (tasks := self._making.get(key)) and (tasks[0].feed, tasks[0].id) == (feed, task):
                 waiting += self._making.pop(key)[1:]
         for each in waiting:
-            if each.feed in self.leases:
+            if isinstance(result, Done) and isinstance(each.order, Chore) and each.order.verb is Verb.LIST:
+                self._tell(each.feed, replace(result, task=each.id, seconds=0.0))
+            elif each.feed in self.leases:
                 self._admit(each)
         self._make_room()
 
@@ -107,23 +139,38 @@ class WindowStore:
             return
         self._take_waiting(feed)
         self._warned.discard(feed)
+        self._limit = 0
+        for run in self._runs.values():
+            run.ranks, run.lowest = set(), math.inf
+        for lease in self.leases.values():
+            self._count(lease)
+        self._runs = {number: run for number, run in self._runs.items() if run.ranks}
         for _, task in [each for each in self._running if each[0] == feed]:
             self.ended(feed, task)
-        runs = {lease.run for lease in self.leases.values()}
-        self._began = {run: began for run, began in self._began.items() if run in runs}
         for entry in self._entries.values():
             entry.users.discard(feed)
         self._sweep()
+
+    def _count(self, lease: Lease) -> None:
+        if lease.run not in self._runs:
+            self._runs[lease.run] = _Run(self._clock(), lease.world)
+        run = self._runs[lease.run]
+        run.ranks.add(lease.rank)
+        run.lowest = min(run.lowest, lease.rank)
+        self._limit = min(self._memory, max(self._limit, lease.memory))
 
     def _admit(self, task: Task) -> None:
         order = task.order
         needed = keys = _keys_of(task)
         if isinstance(order, Chore) and order.window and not order.crash:
-            # What has been made tells all that reading it did.
-            keys = [order.window.key] + [order.window.raw_key] * (order.verb is Verb.READ)
+            # What has been made tells all that reading it did, and so is worth waiting for.
+            window, reads = order.window, order.verb is Verb.READ
+            keys = [window.key] + [window.raw_key] * (reads and window.key not in self._making)
             if entry := next(filter(None, map(self._entries.get, keys)), None):
                 self._use(task.feed, entry)
-                self._tell(task.feed, Done(task.id, finding=entry.kept.summary, forgiven=entry.kept.forgiven))
+                kept = entry.kept
+                finding = kept.summary if order.verb is Verb.COUNT else self._known(order, window, kept)
+                self._tell(task.feed, Done(task.id, finding=finding, forgiven=kept.forgiven))
                 return
         missing = [key for key in keys if key not in self._entries]
         if awaited := next((key for key in missing if key in self._making), None):
@@ -137,6 +184,17 @@ class WindowStore:
                 self._warn_if_squeezed_out(task.feed, key)
         self._running[task.feed, task.id] = needed
         self._run(task)
+
+    def _known(self, chore: Chore, window: Window, kept: Kept) -> Known:
+        """The later windows are of the rank's own run, so they stay until it has released them."""
+        lease, summaries = chore.lease, {kept.key: kept.summary}
+        while chore.verb is Verb.READ and kept.summary.following is not None and len(summaries) < _MOST_KNOWN:
+            entry = self._made.get(_place_of(lease.run, window, kept.summary.following))
+            if entry is None or entry.kept.forgiven or lease.rank in entry.released:
+                break
+            kept = entry.kept
+            summaries[kept.key] = kept.summary
+        return Known(summaries, led=self._runs[lease.run].lowest < lease.rank)
 
     def _take_waiting(self, feed: int) -> list[Task]:
         taken = []
@@ -158,20 +216,17 @@ class WindowStore:
                 self._drop(key)
 
     def _is_spent(self, entry: _Entry) -> bool:
-        leases = [lease for lease in self.leases.values() if lease.run == entry.run]
-        if entry.users or any(lease.rank not in entry.released for lease in leases):
+        run = self._runs.get(entry.run)
+        if entry.users or run is None:
+            return not entry.users
+        if not run.ranks <= entry.released:
             return False
-        all_came = not leases or len(entry.released) >= leases[0].world
-        return all_came or time.monotonic() - self._began[entry.run] > _LATE_RANK_SECONDS
+        return len(entry.released) >= run.world or self._clock() - run.began > _LATE_RANK_SECONDS
 
     def _sweep(self) -> None:
-        self._sweep_at = time.monotonic() + 1.0
+        self._sweep_at = self._clock() + 1.0
         for key in [key for key, entry in self._entries.items() if not entry.users and self._is_spent(entry)]:
             self._drop(key)
-
-    @property
-    def _limit(self) -> int:
-        return min(self._memory, max([lease.memory for lease in self.leases.values()], default=0))
 
     def _make_room(self) -> None:
         """First go those that nobody here waits for. Running tasks may exceed the limit: credit bounds
@@ -195,9 +250,15 @@ class WindowStore:
     def _drop(self, key: bytes) -> None:
         if entry := self._entries.pop(key, None):
             self.size -= entry.size
+            if entry.place and self._made.get(entry.place) is entry:
+                del self._made[entry.place]
             if entry.fd is not None:
                 os.close(entry.fd)
                 self._dropped(key)
+
+
+def _place_of(run: int, window: Window, at: Locator) -> _Place:
+    return run, window.source, window.block.file.path, window.block.start, window.lap, at
 
 
 def _keys_of(task: Task) -> list[bytes]:
@@ -206,6 +267,6 @@ def _keys_of(task: Task) -> list[bytes]:
         picked = {window for row, (window, _) in order.picks.items() if row not in order.given}
         return [] if task.parts is not None else list({order.windows[each].key for each in picked} - {b""})
     assert isinstance(order, Chore)
-    if order.window is None:
-        return []
+    if order.window is None:  # ranks that list the files at the same time share one listing
+        return [b"listing %d" % order.lease.run] if order.lease.world > 1 else []
     return list(filter(None, [order.window.raw_key] + [order.window.key] * (order.verb is Verb.MAKE)))

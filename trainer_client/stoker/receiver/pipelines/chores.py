@@ -1,19 +1,21 @@
-"""The tasks that a pipeline asks for beside those of its batches, and the windows that it holds on workers."""
+"""The tasks that a pipeline asks for beside those of its batches, and the windows that it holds."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import xxhash
 from msgspec.structs import replace
 
 from stoker.receiver.messages import Settings
-from stoker.receiver.scheduling.homes import Homes
+from stoker.receiver.scheduling.homes import Homes, block_name
 from stoker.receiver.scheduling.scheduler import MAX_CRASHES
 from stoker_protocol.determinism.seeds import derive
 from stoker_protocol.messages.orders import Order
 from stoker_protocol.messages.tasks import Done, Fault, Lost, Task
-from stoker_protocol.messages.windows import Chore, Crash, Items, Lease, Summary, Verb, Window
+from stoker_protocol.messages.windows import Chore, Crash, Items, Known, Lease, Summary, Verb, Window
+
+# A rank follows until so many answers in a row have not told of a lower rank.
+_ANSWERS_TO_LEAD = 16
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Chores:
         self.number = 0  # of the batch whose turn a window's steps take
         self._feed, self._settings, self._task_ids, self._homes = feed, settings, task_ids, homes
         self._out: dict[int, _Out] = {}
+        self._unled = _ANSWERS_TO_LEAD
         self._holders: Counter[bytes] = Counter()
         self._released: defaultdict[str, dict[bytes, None]] = defaultdict(
             dict
@@ -40,11 +43,16 @@ class Chores:
     def __len__(self) -> int:
         return len(self._out)
 
+    @property
+    def leads(self) -> bool:
+        """Whether it is for this rank to work far ahead, as the lowest on its workers."""
+        return self._unled >= _ANSWERS_TO_LEAD
+
     def home_of(self, window: Window, known: str | None = None) -> str:
         """A window stays at the home that it is `known` to have, for as long as that serves."""
         if known in self._homes.names or not self._homes.names or not window.key:
             return known or ""
-        return self._homes.of(_block_name(window))
+        return self._homes.of(block_name(window))
 
     def lease(self, home: str) -> Lease:
         settings, recipe = self._settings, self._settings.recipe
@@ -72,12 +80,17 @@ class Chores:
         home: str,
         then: Callable[[Done], None],
         read: Summary | None = None,
+        *,
+        number: int | None = None,
+        more: int = 0,
     ) -> None:
         """A read is short, and the next of its block waits for it, so it goes before all else."""
-        order = Chore(0, verb, self.lease(home), window, read)
-        task = self._task(order, 0 if verb in (Verb.LIST, Verb.READ) else self.number, home, then)
+        order = Chore(0, verb, self.lease(home), window, read, more=more)
+        if number is None:
+            number = 0 if verb in (Verb.LIST, Verb.READ) else self.number
+        task = self._task(order, number, home, then)
         if window and verb is Verb.READ:
-            task.affinity = _block_name(window) >> 1 | 1
+            task.affinity = block_name(window) >> 1 | 1
 
     def fetch(self, order: Items, number: int, home: str, then: Callable[[Done], None]) -> None:
         self._task(order, number, home, then)
@@ -92,6 +105,8 @@ class Chores:
             del self._out[task]
 
     def done(self, done: Done) -> None:
+        if isinstance(done.finding, Known | Summary):
+            self._unled = 0 if isinstance(done.finding, Known) and done.finding.led else self._unled + 1
         if then := self._out.pop(done.task).then:
             then(done)
 
@@ -111,6 +126,8 @@ class Chores:
         ):
             self.done(Done(lost.task, fault=Fault(summary, lost.traceback, origin="the source")))
             return
+        if isinstance(order, Chore) and order.more:  # a later window may be to blame
+            out.task = replace(out.task, order=replace(order, more=0))
         if out.crashes == MAX_CRASHES:  # only an executor can name the record
             out.task = replace(out.task, order=replace(order, crash=Crash(lost.row, summary, lost.traceback)))
         self.again(lost.task)
@@ -121,8 +138,3 @@ class Chores:
         self._out[task.id] = _Out(task, then)
         self.to_send.append(task)
         return task
-
-
-def _block_name(window: Window) -> int:
-    block = window.block
-    return xxhash.xxh3_64_intdigest(f"{window.source} {block.start} {block.file.path}".encode())

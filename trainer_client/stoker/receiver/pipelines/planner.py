@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from stoker.receiver.messages import Cursor, Settings, SourcePlace
 from stoker.receiver.pipelines.chores import Chores
+from stoker.receiver.pipelines.read_ahead import Asked
 from stoker.receiver.pipelines.resuming import Stamp
-from stoker.receiver.pipelines.rounds import Asked, Rounds
+from stoker.receiver.pipelines.rounds import Rounds
 from stoker.receiver.pipelines.source_cursor import Halt, Passing, SourceCursor
 from stoker.receiver.scheduling import rank_split
 from stoker_protocol.determinism.blocks import Blocks, source_seed
@@ -16,7 +17,12 @@ from stoker_protocol.determinism.mixing import Mixture
 from stoker_protocol.messages.orders import Span
 from stoker_protocol.messages.windows import File, PipelineShape
 
-_MOST_SPARE_WINDOWS = 512
+_MOST_SPARE_WINDOWS = 4096
+# Homes are drawn by chance. With so many blocks under way for each, seven in eight have one.
+_BLOCKS_A_HOME = 2
+# The leading rank asks for the windows of so many steps, and for more each time that a batch has had to wait.
+_STEPS_AHEAD = 64
+_WIDENING, _MOST_WIDENINGS = 4, 6
 
 
 @dataclass(eq=False)
@@ -51,6 +57,9 @@ class Planner:
         self._places: dict[str, SourcePlace] = {}  # also of sources that it does not have now
         self._sources: dict[int, SourceCursor] = {}  # from when they are first needed
         self._changed: set[int] = set()  # those that may have more to ask for
+        self._counts: dict[int, int] = {}  # what the next step takes from each, once that is known
+        self._lacking: set[int] = set()  # those that do not have that yet
+        self._unchecked: set[int] = set()  # those of them that may have it by now
         self._shares: list[float] = [1.0]
         self._passing = Passing()
         self._halted = self._begun = self._stuck = False
@@ -63,6 +72,7 @@ class Planner:
             self._chores.release(asked.window, asked.home)
         self._cursor, self._places = cursor, {place.name: place for place in cursor.sources}
         self._sources, self._changed, self._passing = {}, set(), Passing()
+        self._counts, self._lacking, self._unchecked = {}, set(), set()
         self._halted = self._begun = self._stuck = False
 
     def next(self) -> Planned | None:
@@ -94,17 +104,10 @@ class Planner:
         changed, self._changed = self._changed, set()
         for number in changed:
             source, share = self._sources[number], self._shares[number]
-            seen = source.rounds.seen
-            fitting = (
-                self._settings.memory
-                * self.homes
-                * share
-                / 4
-                / max(1, seen["bytes"] / max(1, seen["windows"]))
-            )
-            busy = min(2 * self.executors * share, _MOST_SPARE_WINDOWS, fitting)
             if share and self._shape.sources[number].outline:
-                source.ask_for(0, source.rounds.width + math.ceil(busy))
+                source.step_items = share * self._settings.world * self._size
+                source.spare_windows = source.rounds.width + math.ceil(self._spare_windows(source, share))
+                source.ask_for(0)
 
     def spread_of(self, picks: list[tuple[Asked, int]]) -> int:
         """The homes that serve while these items' sources stay in their rounds."""
@@ -112,6 +115,22 @@ class Planner:
         return len(
             {each.home for number in sources for each in self._sources[number].rounds.rounds[0].windows}
         )
+
+    def _spare_windows(self, source: SourceCursor, share: float) -> float:
+        """Enough to keep the source's share of the executors busy, as far as they are needed and fit."""
+        ahead, width, homes = source.rounds.ahead, source.rounds.width, self.homes * share
+        seen, busy = ahead.seen, 2 * self.executors * share
+        needed = busy / self.homes
+        if self._chores.leads:
+            soon = _STEPS_AHEAD * source.step_items * seen.windows / max(1, seen.items)
+            widenings = min(max(0, source.waits - 1), _MOST_WIDENINGS)
+            needed = max(soon, 2 * self.executors / self.homes * _WIDENING**widenings)
+        fitting = self._settings.memory / 4 / max(1, seen.bytes / max(1, seen.windows))  # on each home
+        if ahead.block_windows <= fitting:
+            busy += ahead.block_windows * max(0, _BLOCKS_A_HOME * (self.homes - 1) * share - width)
+        else:
+            homes = min(homes, width)
+        return min(busy, needed, fitting * homes, _MOST_SPARE_WINDOWS)
 
     def _check_places(self) -> None:
         if self._cursor.position and not self._places:
@@ -137,7 +156,10 @@ class Planner:
 
     def _on_change(self, number: int) -> None:
         self._changed.add(number)
-        self._stuck = False
+        if number in self._lacking:
+            self._unchecked.add(number)
+        if number in self._lacking or not self._mixture:
+            self._stuck = False
 
     def _lone(self) -> Planned | None:
         settings, size, passing, source = self._settings, self._size, self._passing, self._source(0)
@@ -161,11 +183,16 @@ class Planner:
         settings, size, passing = self._settings, self._size, self._passing
         lap, position = self._cursor.lap, self._cursor.position
         first, stop = position + settings.rank * size, position + settings.world * size
-        counts = mixture.counts(position, stop)
-        if None in [
-            self._source(number).available(count, count, passing) for number, count in counts.items()
-        ]:
+        if not self._counts:
+            self._counts = mixture.counts(position, stop)
+            self._lacking, self._unchecked = set(self._counts), set(self._counts)
+        counts, unchecked, self._unchecked = self._counts, sorted(self._unchecked), set()
+        for number in unchecked:
+            if self._source(number).available(counts[number], counts[number], passing) is not None:
+                self._lacking.remove(number)
+        if self._lacking:
             return None
+        self._counts = {}
         before, own = mixture.counts(position, first), mixture.sources(first, first + size)
         picks = {
             number: iter(self._sources[number].picks(before.get(number, 0), count))

@@ -9,8 +9,9 @@ step by step, by chores, and none of it depends on when those end.
 """
 
 import bisect
+import functools
 import itertools
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -18,25 +19,12 @@ from msgspec.structs import replace
 
 from stoker.receiver.messages import SourcePlace
 from stoker.receiver.pipelines.chores import Chores
+from stoker.receiver.pipelines.read_ahead import Asked, ReadAhead
 from stoker_protocol.determinism.blocks import Blocks, round_order
 from stoker_protocol.determinism.seeds import derive
 from stoker_protocol.messages.orders import Recipe
-from stoker_protocol.messages.tasks import Done, Fault
-from stoker_protocol.messages.windows import Locator, SourceShape, Summary, Verb, Window
-
-_SMALL_BLOCKS_AHEAD = 8
-
-
-@dataclass(eq=False, slots=True)
-class Asked:
-    """A window that workers have been asked for."""
-
-    window: Window
-    home: str
-    read: Summary | None = None
-    made: Summary | None = None
-    forgiven: list[Fault] = field(default_factory=list)
-    fault: Fault | None = None
+from stoker_protocol.messages.tasks import Fault
+from stoker_protocol.messages.windows import SourceShape
 
 
 @dataclass(eq=False)
@@ -46,6 +34,8 @@ class Round:
     closed: bool = False
     last: bool = False  # of its lap
     entered: bool = False  # its counts and its forgiven records have been passed on
+    items: int = 0  # of the windows that have been made
+    unmade: int = 0  # windows
     size: int | None = None  # once all its windows have been made
     firsts: list[int] = field(default_factory=list)  # each window's first item
     order: list[int] | None = None
@@ -74,31 +64,37 @@ class Rounds:
         changed: Callable[[], None],
     ) -> None:
         self.rounds = deque([Round(replace(place, offset=0), entered=bool(place.offset))])
-        self.seen: Counter[str] = Counter()  # in all that has been made: windows, their items and their bytes
-        self.unmade = 0  # windows
-        self._shape, self._blocks, self._recipe, self._seed = shape, blocks, recipe, seed
-        self._chores, self._changed = chores, changed
+        self.items = self.unmade = 0  # as a round has them, for all together
         self.width = (
             shape.per_round if recipe.shuffle and (shape.has_window_steps or not shape.indexed) else 1
         )
+        self.ahead = ReadAhead(shape, blocks, recipe, seed, self.width, chores, changed)
+        self._blocks, self._recipe, self._seed, self._chores = blocks, recipe, seed, chores
         self._lap, self._next_block = place.lap, place.next_block
         self._lanes = deque(place.lanes)
-        self._reads: dict[
-            tuple[int, int, Locator], Asked
-        ] = {}  # not yet in a round: by lap, turn and locator
-        self._small_blocks = False
         self._halted = False
 
-    def grow(self) -> bool:
-        """Adds a window to the last round. False if that has to wait for a read."""
+    def grow(self, wanted: int, pace: float) -> bool:
+        """Adds a window to the last round. False if that has to wait for a read.
+
+        It then asks for the `wanted` next, and takes each window to last for `pace` batches.
+        """
         lanes, current = self._lanes, self.rounds[-1]
         if self._halted:
             return False
         while len(lanes) < self.width and self._next_block < len(self._blocks):
             lanes.append((self._next_block, ()))
             self._next_block += 1
-        if lanes and not self._take_turn(current):
-            return False
+        if lanes:
+            if (asked := self.ahead.take(self._lap, *lanes[0])) is None:
+                before = (len(self.rounds) - 1) * self.width + len(current.windows)
+                self.ahead.cover(self._lap, lanes, self._next_block, wanted, before, pace)
+            if (asked := asked or self.ahead.take(self._lap, *lanes[0])) is None:  # an index needs no read
+                return False
+            self._add(current, asked)
+            if not asked.read:
+                current.closed = True
+                return True
         current.last = not lanes and self._next_block >= len(self._blocks)
         if current.last or len(current.windows) == self.width:
             self._close(current)
@@ -116,70 +112,35 @@ class Rounds:
         number = bisect.bisect(current.firsts, item) - 1
         return current.windows[number], item - current.firsts[number]
 
+    def leave(self) -> None:
+        """The first round."""
+        self.items -= self.rounds.popleft().items
+
     def held(self) -> list[Asked]:
-        return [*self._reads.values(), *(each for current in self.rounds for each in current.windows)]
+        return [*self.ahead.held(), *(each for current in self.rounds for each in current.windows)]
 
-    def _take_turn(self, current: Round) -> bool:
-        lanes = self._lanes
-        turn, at = lanes[0]
-        asked = self._read(turn, at)
-        if not asked.read and not asked.fault:
-            more = range(
-                self._next_block,
-                min(len(self._blocks), self._next_block + _SMALL_BLOCKS_AHEAD * self._small_blocks),
-            )
-            for lane in (*lanes, *((each, ()) for each in more)):
-                self._read(*lane)
-            return False
-        del self._reads[self._lap, turn, at]
-        if not asked.read:
-            current.windows.append(asked)
-            current.closed = self._halted = True
-            return False
-        lanes.popleft()
-        if asked.read.following is not None:
-            lanes.append((turn, asked.read.following))
-        self._small_blocks = self.width == 1 and not at and asked.read.following is None
-        if not asked.read.records:
+    def _add(self, current: Round, asked: Asked) -> None:
+        turn, _ = self._lanes.popleft()
+        if asked.read and asked.read.following is not None:
+            self._lanes.append((turn, asked.read.following))
+        if asked.read and not asked.read.records:
             self._chores.release(asked.window, asked.home)
-            return True
+            return
         current.windows.append(asked)
+        current.unmade += 1
         self.unmade += 1
-        if self._shape.has_window_steps:
-            self._chores.ask(
-                Verb.MAKE, asked.window, asked.home, lambda done: self._made(current, asked, done), asked.read
-            )
+        if asked.made or asked.fault:
+            self._made(current, asked)
         else:
-            self._made(current, asked, Done(0, finding=asked.read))
-        return True
+            asked.then = functools.partial(self._made, current)
 
-    def _read(self, turn: int, at: Locator) -> Asked:
-        if asked := self._reads.get((self._lap, turn, at)):
-            return asked
-        window = self._blocks.window(self._recipe, self._seed, self._lap, turn, at)
-        new = self._reads[self._lap, turn, at] = Asked(window, self._chores.home_of(window))
-        self._chores.hold(window, new.home)
-
-        def ended(done: Done) -> None:
-            new.fault, new.read = done.fault, done.finding if isinstance(done.finding, Summary) else None
-            self._changed()
-
-        if self._shape.indexed:
-            records = window.block.stop - window.block.start
-            new.read = Summary(records, None, 0, records, 0)
-        else:
-            self._chores.ask(Verb.READ, window, new.home, ended)
-        return new
-
-    def _made(self, current: Round, asked: Asked, done: Done) -> None:
-        self.unmade -= 1
-        if isinstance(done.finding, Summary):
-            asked.made, asked.forgiven = done.finding, done.forgiven
-            self.seen.update(windows=1, items=asked.made.items, bytes=asked.made.size)
-            _size_up(current)
-        else:
-            asked.fault, self._halted = done.fault, True
-        self._changed()
+    def _made(self, current: Round, asked: Asked) -> None:
+        if asked.made is None:
+            self._halted = True
+            return
+        current.items, current.unmade = current.items + asked.made.items, current.unmade - 1
+        self.items, self.unmade = self.items + asked.made.items, self.unmade - 1
+        _size_up(current)
 
     def _close(self, current: Round) -> None:
         current.closed = True
@@ -192,7 +153,7 @@ class Rounds:
 
 
 def _size_up(current: Round) -> None:
-    sizes = [each.made.items for each in current.windows if each.made]
-    if current.closed and len(sizes) == len(current.windows):
+    if current.closed and not current.unmade:
+        sizes = [each.made.items for each in current.windows if each.made]
         current.firsts = list(itertools.accumulate(sizes, initial=0))
-        current.size = current.firsts[-1]
+        current.size = current.items

@@ -1,4 +1,4 @@
-"""Where a planner stands in one source, what it finds ahead of that, and how far ahead it asks for windows."""
+"""Where a planner stands in one source, what it finds ahead of that, and how far ahead it asks."""
 
 import math
 from collections import Counter
@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from stoker.receiver.messages import SourcePlace
+from stoker.receiver.pipelines.read_ahead import Asked
 from stoker.receiver.pipelines.resuming import Stamp
-from stoker.receiver.pipelines.rounds import Asked, Round, Rounds
+from stoker.receiver.pipelines.rounds import Round, Rounds
 from stoker_protocol.arguments import show
 from stoker_protocol.messages.tasks import Fault
 
-_MOST_UNMADE = 1024  # windows
+_MOST_UNMADE = 4096  # windows
+_MOST_SPARE_ROUNDS = 1024
+_PLENTY = 1 << 40  # the items that a window is taken to have, until one has been made
 _BARREN_RECORDS = 50_000
 
 
@@ -43,6 +46,10 @@ class SourceCursor:
     ) -> None:
         self.rounds = rounds
         self.warnings: list[str] = []
+        self.spare_windows = 0  # to ask for, beyond those that are needed
+        self.step_items = math.inf  # what all ranks take from it in a step
+        self.waits = 0  # batches that have had to wait for it
+        self._awaited = False
         self._name, self._offset, self._stamp, self._endless = place.name, place.offset, stamp, endless
         self._unchecked = place if resumed else None
         self._barren = 0  # records since the last item
@@ -80,32 +87,31 @@ class SourceCursor:
             if current.fault:
                 return wanted
             if not self.ask_for(wanted):
+                self._awaited = True
                 return None
 
-    def ask_for(self, items: int, spare_windows: float = 0) -> bool:
-        """For windows enough, by those so far, for so many items and then some. Whether it has added any."""
-        rounds, seen = self.rounds, self.rounds.seen
-        mean = seen["items"] / seen["windows"] if seen["windows"] else math.inf
-        mean = max(mean, 1.0)
-        beyond = spare_windows * mean if seen["windows"] else 0
-        closed, grown = (
-            -self._offset + sum([_expected(each, mean) for each in rounds.rounds if each.closed]),
-            False,
-        )
-        # Windows that give next to nothing must not be asked for by the thousand.
-        most = min(_MOST_UNMADE, 2 * (seen["windows"] + rounds.width)) if seen["items"] else 2 * rounds.width
-        while len(rounds.rounds) < _MOST_UNMADE:
+    def ask_for(self, items: int) -> bool:
+        """For windows enough, by those so far, for so many items and the spare. Whether it has added any."""
+        rounds, seen, grown = self.rounds, self.rounds.ahead.seen, False
+        while True:
+            mean = max(1.0, seen.items / seen.windows) if seen.windows else _PLENTY
             current = rounds.rounds[-1]
-            if closed >= items and closed + _expected(current, mean) >= items + beyond:
-                break
-            if (rounds.unmade >= most and not current.windows) or not rounds.grow():
-                return grown or bool(current.fault and not spare_windows)
+            lacking = self._offset + items - rounds.items - rounds.unmade * mean
+            closed = rounds.items - current.items + (rounds.unmade - current.unmade) * mean
+            needed = closed < self._offset + items
+            wanted = math.ceil(lacking / mean + (self.spare_windows if seen.windows else 0))
+            if not needed and (wanted <= 0 or len(rounds.rounds) >= _MOST_SPARE_ROUNDS):
+                return grown
+            # Windows that give next to nothing must not be asked for by the thousand.
+            most = min(_MOST_UNMADE, 2 * (rounds.width + (seen.windows if seen.items else 0)))
+            if rounds.unmade >= most and not current.windows:
+                return grown
+            least = rounds.width - len(current.windows) if needed else 1
+            if not rounds.grow(max(least, min(wanted, most - rounds.unmade)), mean / self.step_items):
+                return grown
             grown = True
-            if current.closed:
-                closed += _expected(current, mean)
-                if current.size == 0:
-                    break
-        return grown
+            if current.size == 0:
+                return grown
 
     def picks(self, first: int, count: int) -> list[tuple[Asked, int]]:
         """The items from the `first` next on, which must be available."""
@@ -128,6 +134,7 @@ class SourceCursor:
             self._offset -= size
             self._leave(passing)
         self._barren, self._lap_gave = 0, True
+        self.waits, self._awaited = self.waits + self._awaited, False
 
     def end_lap(self, passing: Passing) -> None:
         while not self._leave(passing).last:
@@ -162,13 +169,13 @@ class SourceCursor:
             current.entered = True
             for each in current.windows:
                 assert each.made
-                passing.counts.setdefault(self._name, Counter()).update(each.made.counts)  # type: ignore[arg-type]
+                passing.counts.setdefault(self._name, Counter()).update(each.made.counts)
                 passing.forgiven += each.forgiven
         return current
 
     def _leave(self, passing: Passing) -> Round:
         current = self._enter(passing)
-        self.rounds.rounds.popleft()
+        self.rounds.leave()
         passing.left += current.windows
         self._barren = (
             0
@@ -183,15 +190,10 @@ class SourceCursor:
                 else "all its records"
             )
             self.warnings.append(
-                f"the steps of the source {show(self._name)} have given no item for {what}. Does a filter pass nothing?"
+                f"the steps of the source {show(self._name)} have given no item for {what}. "
+                "Does a filter pass nothing?"
             )
             self._barren = 0
         if current.last:
             self._lap_gave = False
         return current
-
-
-def _expected(current: Round, mean: float) -> float:
-    if current.size is not None:
-        return current.size
-    return sum([each.made.items if each.made else mean for each in current.windows])

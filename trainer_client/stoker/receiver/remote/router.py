@@ -13,9 +13,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stoker.receiver.scheduling.credit import Distance
+from stoker.receiver.scheduling.homes import Homes, block_name
 from stoker_protocol.messages.orders import Read
 from stoker_protocol.messages.tasks import Slot, Task
-from stoker_protocol.messages.windows import Chore, Items
+from stoker_protocol.messages.windows import Chore, Items, Window
 
 # The oldest task goes to a second worker once it has taken this long, and this many times its expected time.
 LATE_SECONDS = 1.0
@@ -80,6 +81,7 @@ class Router:
         self.distance = Distance()
         self._workers: dict[Hashable, _Worker] = {}
         self._named: dict[str, _Worker] = {}  # as in Task.home
+        self._stand_ins = Homes()
         self._entries: dict[int, _Entry] = {}  # the tasks that the scheduler waits for
         self._waiting: list[tuple[int, int]] = []
         self._by_age: list[tuple[int, int, int]] = []  # a heap, in which tasks linger after their end
@@ -219,7 +221,9 @@ class Router:
         assert worker is not None
         if held and entry.task.spare:
             self._held[entry.task.number, entry.task.spare.offset] = worker, task
-        self._had += seconds
+        # A window serves all ranks. Charged to the first that asked, it would hold up that one's batches.
+        shared = isinstance(entry.task.order, Chore) and entry.task.order.lease.world > 1
+        self._had += 0.0 if shared else seconds
         if seconds:
             self._mean_for(entry.task).add(seconds)
         if len(entry.workers) == 1:
@@ -308,6 +312,11 @@ class Router:
         if home and home in workers and task.id not in home.owes and home not in entry.workers:
             return home
         workers = [worker for worker in workers if task.id not in worker.owes and worker not in entry.workers]
+        if task.home and workers and (window := _first_window(task)):
+            # All ranks take the same one in its home's place, or each would have its own make the window.
+            named = {worker.home: worker for worker in workers}
+            self._stand_ins.set(named)
+            return named[self._stand_ins.of(block_name(window))]
         if isinstance(task.order, Read):
             if (home := self._stream_workers.get(task.order.stream)) in workers:
                 return home
@@ -378,6 +387,12 @@ class Router:
 def _is_bound(task: Task) -> bool:
     """Another worker would have to replay a stream for it, or make its windows again."""
     return isinstance(task.order, Read | Chore) or (isinstance(task.order, Items) and bool(task.home))
+
+
+def _first_window(task: Task) -> Window | None:
+    if isinstance(task.order, Items):
+        return task.order.windows[0]
+    return task.order.window if isinstance(task.order, Chore) else None
 
 
 def _has_large_loose_samples(task: Task) -> bool:

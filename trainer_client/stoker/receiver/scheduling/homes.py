@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 from xxhash import xxh3_64_intdigest
 
+from stoker_protocol.messages.windows import Window
+
 
 class Homes:
     def __init__(self) -> None:
@@ -30,3 +32,9 @@ class Homes:
 
     def of_bucket(self, bucket: int) -> str:
         return self._of_buckets.get(bucket) or self._of_buckets.setdefault(bucket, self.of(bucket))
+
+
+def block_name(window: Window) -> int:
+    """The number by which a window finds its home."""
+    block = window.block
+    return xxh3_64_intdigest(f"{window.source} {block.start} {block.file.path}".encode())
