@@ -26,6 +26,7 @@ from benchmarks.rows import (
     shards,
     shared,
     simulated,
+    simulated_mix,
     spread,
     startup,
     training,
@@ -39,7 +40,7 @@ from benchmarks.rows import (
 EMBEDDED = spread, frame, startup, idle, memory, limits, dropin, epochs, leaves, collates, saving
 CLUSTER = warm, cold, wire, link, latency, scale, failure, metrics, transports, wide, model, simulated
 REUSE = cached, shared
-PIPELINES = shards, packing, ranks, objects, many
+PIPELINES = shards, packing, ranks, objects, many, simulated_mix
 GPU = transfer, ahead, training
 
 ROWS = {

@@ -77,7 +77,9 @@ class Trainer:
         self.placement.ready(link, Ready(_INFO))
         self.router.add(link, link.welcome.executors, direct=False)
         if self.scheduler is None:
-            settings = _settings(self.rank)
+            rank = self.rank
+            recipe = Recipe(0, False, rank.job.batch_size, rank.rank, "raise", rank.world > 1)
+            settings = settings_of(recipe, rank.rank, rank.world, rank.prefetch)
             self.scheduler = Scheduler(
                 0, settings, Counted(settings, _INFO), Allocator(MEMORY), splittable=True
             )
@@ -164,12 +166,12 @@ class Trainer:
         raise AssertionError(f"the job placement says {report}")
 
 
-def _settings(rank: Rank) -> Settings:
+def settings_of(recipe: Recipe, rank: int, world: int, prefetch: int | None) -> Settings:
     return Settings(
-        recipe=Recipe(0, False, rank.job.batch_size, rank.rank, "raise", rank.world > 1),
+        recipe=recipe,
         drop_last=False,
-        rank=rank.rank,
-        world=rank.world,
+        rank=rank,
+        world=world,
         unsharded_ranks=1,
         even=True,
         has_steps=False,
@@ -177,7 +179,7 @@ def _settings(rank: Rank) -> Settings:
         supplied=False,
         length=_INFO.length,
         workers=0,
-        prefetch=rank.prefetch,
+        prefetch=prefetch,
         memory=MEMORY,
         largest_batch=MEMORY,
         sample_timeout=None,

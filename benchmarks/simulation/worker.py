@@ -112,7 +112,7 @@ class Worker:
         for executor, work in list(self._running.items()):
             if work.ends_at <= self._progress + 1e-9:
                 del self._running[executor]
-                done = _result(work.task, max(0.0, self._clock.now - work.began))
+                done = result_of(work.task, max(0.0, self._clock.now - work.began), LAYOUT)
                 self.queue.finish(executor, done.seconds)
                 if work.task.feed in self.links:
                     work.link.answer(done, work.seconds)
@@ -121,9 +121,9 @@ class Worker:
         self._dispatch()
 
 
-def _result(task: Task, seconds: float) -> Done:
+def result_of(task: Task, seconds: float, layout: Layout) -> Done:
     rows = task.stop - task.first
     if task.layout and task.parts is None:
         return Done(task.id, Form.ROWS, count=rows, seconds=seconds)
     form = Form.BATCH if rows == task.order.rows else Form.SAMPLES
-    return Done(task.id, form, size=rows * ROW_BYTES, count=rows, seconds=seconds, layout=LAYOUT)
+    return Done(task.id, form, size=rows * layout.row_bytes, count=rows, seconds=seconds, layout=layout)
