@@ -22,6 +22,7 @@ test-dist: dist $(VENV)/.has-lint
 tests_named = $(foreach name,$1,$(or $(shell find tests -name test_$(name).py),$(error no test_$(name).py)))
 SHORT = $(call tests_named,inline launchers profile_command state_format streams kubernetes security shipping)
 SHORT += $(call tests_named,top trainer_metrics channel compiled frames wire_bytes job_digest seed_paths)
+SHORT += $(call tests_named,steps tables stores)
 SHORT_TORCH = $(call tests_named,torch dataloader_collation dataloader_state to_torch)
 CONDA_PYTHON ?= 3.14
 CONDA := build/conda-$(CONDA_PYTHON)

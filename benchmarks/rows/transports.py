@@ -67,5 +67,5 @@ def fetch(transport: str, seconds: float, workers: int, executors: int) -> Value
 
 def receiver_seconds() -> float:
     children = psutil.Process().children()
-    (receiver,) = (each for each in children if "stoker/receiver" in str(each.as_dict(["cmdline"])))
+    (receiver,) = (each for each in children if each.as_dict(["name"])["name"] == "stoker-receiver")
     return sum(receiver.cpu_times()[:2])

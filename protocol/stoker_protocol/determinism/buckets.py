@@ -45,7 +45,7 @@ def buckets_of(order: Order, recipe: Recipe, length: int | None) -> Sequence[int
 
 def shuffled(length: int, seed: int, lap: int, start: int, stop: int) -> list[int]:
     if length <= BLOCK:
-        return _sorted_by_hash(length, seed, lap)[start:stop]
+        return _sorted_by_hash(length, seed, lap)[start:stop].tolist()
     keys, side = round_keys(seed, lap), math.isqrt(length - 1) + 1
     indices = []
     for index in range(start, stop):
@@ -63,10 +63,10 @@ def round_keys(seed: int, lap: int) -> list[int]:
     return [derive("shuffle", seed, lap, round_) for round_ in range(ROUNDS)]
 
 
-@functools.lru_cache(8)
-def _sorted_by_hash(length: int, seed: int, lap: int) -> list[int]:
+@functools.lru_cache(512)  # for each source of a mix
+def _sorted_by_hash(length: int, seed: int, lap: int) -> "array[int]":
     first, second, *_ = round_keys(seed, lap)
-    return sorted(range(length), key=lambda position: _mix(_mix(position, first), second))
+    return array("H", sorted(range(length), key=lambda position: _mix(_mix(position, first), second)))
 
 
 def _mix(value: int, key: int) -> int:

@@ -57,7 +57,7 @@ def _misleading(sample: Any) -> str | None:
         return "a mapping, whose len() counts its fields"
     if isinstance(sample, tuple) and any(getattr(each, "ndim", 0) or type(each) is list for each in sample):
         return "a tuple, whose len() counts its fields"
-    shape = getattr(sample, "shape", ())
+    shape: tuple[int, ...] = getattr(sample, "shape", ())
     if len(shape) == 2 and shape[0] <= _MOST_CHANNELS and shape[1] > _MOST_FEATURES:
         return f"an array of shape {tuple(shape)}, whose len() counts its channels"
     return None

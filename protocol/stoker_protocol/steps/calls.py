@@ -6,7 +6,7 @@ import copy
 import functools
 import os
 import threading
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -78,7 +78,7 @@ def results_of(step: MapStep, given: list[Any], result: Any) -> list[Any]:
     if not step.batch:
         return [result]
     if not isinstance(result, Sized) or hasattr(result, "keys") or isinstance(result, str | bytes):
-        hint = ', such as its ["input_ids"]' * (hasattr(result, "keys") and "input_ids" in result)
+        hint = ', such as its ["input_ids"]' * (isinstance(result, Mapping) and "input_ids" in result)
         raise BadStep(f"is in a batch for which map returned a {type(result).__name__}, and not a list{hint}")
     if len(result) != len(given):
         raise BadStep(

@@ -242,3 +242,23 @@ def test_a_warning_about_the_files_reaches_the_trainer(load, corpus, tmp_path, c
     (tmp_path / "corpus/more.jsonl.xz").touch()
     assert len(flat(load(pipeline, 8, workers=workers))) == 25
     assert "more.jsonl.xz' may hold data" in caplog.text
+
+
+def test_a_filter_that_stops_passing_within_a_batch_is_reported(load, caplog):
+    pipeline = Pipeline(range(60_000)).filter(lambda number: number % 59_999 == 0)
+    assert flat(load(pipeline, 4, workers=0)) == [0, 59_999]
+    assert "50,000 records in a row" in caplog.text
+
+
+def test_one_long_file_and_a_renamed_source_are_warned_of(load, corpus, caplog):
+    def state_of(name, pipeline, state=None):
+        loader = load(mix({name: pipeline.map(id_of)}, {name: 1}), 4, shuffle=True, steps=9, workers=0)
+        if state:
+            loader.load_state_dict(state)
+        next(iter(loader))
+        return loader.state_dict()
+
+    state = state_of("web", corpus())
+    assert not warnings_in(caplog)
+    state_of("Web", corpus(1, 100, name="long"), state)
+    assert "a place for the source 'web'" in caplog.text and "only 1 place at once" in caplog.text

@@ -305,3 +305,20 @@ def test_shares_follow_the_time_that_trainers_say_they_have_had():
         had[each.feed] += (0.4, 0.8)[each.feed]
         queue.submit(replace(task(each.feed, 0, seconds=0.1), had=had[each.feed], ahead=1.0))
     assert abs(counts[0] - 200) <= 2
+
+
+def test_a_crowd_is_served_in_turn_and_within_the_budget():
+    queue = FairQueue()
+    for feed in range(200):
+        queue.add_feed(feed, 0, 2, owner=feed)
+        for number in range(2):
+            queue.submit(task(feed, number))
+    for executor in range(3):
+        queue.add_executor(executor, 0)
+    running, served = queue.assign(0), []
+    while running:
+        assert len(running) <= 2
+        served.append(queue.finish(running.pop(0)[0], 0.001).feed)
+        running += queue.assign(0.001 * len(served))
+    assert sorted(served) == sorted([*range(200)] * 2)
+    assert len(set(served[:210])) == 200

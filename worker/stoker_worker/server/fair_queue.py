@@ -10,12 +10,13 @@ queue served.
 """
 
 import heapq
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from stoker_protocol.messages.orders import Read
 from stoker_protocol.messages.tasks import Task
+from stoker_protocol.messages.windows import Chore
 
 # Tasks wait inside an executor only up to this much expected work. That spares tiny tasks a round trip
 # each, and keeps anything slower free to go to whichever executor is first.
@@ -34,6 +35,8 @@ _MOST_LEAD = 2
 # No lead elsewhere keeps a queue waiting for longer than all queues take for this many tasks each.
 MOST_ROUNDS = 16
 _MOST_AFFINITIES = 4096
+# With more waiting queues than this, as with a thousand ranks, their order is kept for a while.
+_CROWD, _LINE_SECONDS = 64, 0.05
 
 
 @dataclass(eq=False, slots=True)
@@ -88,6 +91,9 @@ class FairQueue:
         self._executors: dict[int, _Executor] = {}
         self._by_job: dict[Hashable, list[_Executor]] = {}
         self._affinities: OrderedDict[tuple[Hashable, int], _Executor] = OrderedDict()
+        self._owned: dict[Hashable, list[_FeedQueue]] = {}
+        self._line: deque[tuple[float, _FeedQueue]] = deque()  # the rest of a crowd, in order
+        self._lined_at = 0.0
         self._budget = 0
         self._clock = 0.0
         self._served = 0.0  # executors' seconds, in all
@@ -95,11 +101,17 @@ class FairQueue:
 
     def add_feed(self, feed: int, job: Hashable, limit: int, owner: Hashable = None) -> None:
         self._queues[feed] = _FeedQueue(job, limit, owner=owner)
+        self._owned.setdefault(owner, []).append(self._queues[feed])
         self._budget = max(self._budget, limit)
 
     def remove_feed(self, feed: int) -> None:
         """Its running tasks still have to be finished, or their executors removed."""
-        for executor in self._queues.pop(feed).streams.values():
+        queue = self._queues.pop(feed)
+        self._line.clear()
+        self._owned[queue.owner].remove(queue)
+        if not self._owned[queue.owner]:
+            del self._owned[queue.owner]
+        for executor in queue.streams.values():
             executor.streams -= 1
         self._budget = max((queue.limit for queue in self._queues.values()), default=0)
 
@@ -130,11 +142,10 @@ class FairQueue:
 
     def submit(self, task: Task) -> None:
         queue = self._queues[task.feed]
-        busy = [other for other in self._queues.values() if other.waiting or other.running]
         new = not queue.known
         self._count_elsewhere(queue, task)
         queue.cost, queue.out = task.seconds or queue.cost, task.ahead * _AHEAD_SHARE or queue.out
-        if new or (not any(o.waiting for o in busy) and sum([len(o.running) for o in busy]) < self._budget):
+        if new or (len(self._running()) < self._budget and not any(o.waiting for o in self._queues.values())):
             queue.spent = self._clock  # what nobody else wanted is no debt
         # Time spent idle is no credit, beyond what a trainer can fall behind by chance.
         queue.spent = max(queue.spent, self._clock - _MOST_CREDIT * queue.out)
@@ -143,9 +154,8 @@ class FairQueue:
         if not queue.waiting:
             queue.turn_at = self._served
         if not queue.waiting and not queue.running:
-            queue.own = max(
-                queue.own, min([other.own for other in busy if other.owner == queue.owner], default=0.0)
-            )
+            busy = [other.own for other in self._owned[queue.owner] if other.waiting or other.running]
+            queue.own = max(queue.own, min(busy, default=0.0))
         heapq.heappush(queue.waiting, (task.number, task.id, task))
 
     def cancel(self, feed: int) -> list[Task]:
@@ -162,6 +172,8 @@ class FairQueue:
         task = executor.tasks.pop(0)
         self._served += seconds
         if queue := self._queues.get(task.feed):
+            if isinstance(task.order, Chore):  # one rank asks for it, and all share it
+                seconds /= max(1, task.order.lease.world)
             for each in self._with_siblings(queue):
                 each.spent += seconds
             queue.had += seconds
@@ -183,9 +195,8 @@ class FairQueue:
 
     def backlog(self) -> float:
         """The least expected work that any busy executor has behind its running task."""
-        executors = [executor for queue in self._queues.values() for executor in queue.running]
         return min(
-            [(len(executor.tasks) - 1) * (executor.tasks[-1].seconds or 0) for executor in executors],
+            [(len(executor.tasks) - 1) * (executor.tasks[-1].seconds or 0) for executor in self._running()],
             default=0.0,
         )
 
@@ -199,12 +210,14 @@ class FairQueue:
     def assign(self, now: float) -> list[tuple[int, Task]]:
         """Call it after any event, and now and then while tasks run."""
         assigned: list[tuple[int, Task]] = []
+        if self._line and now - self._lined_at < _LINE_SECONDS and self._serve_line(assigned):
+            return assigned
         if self._moved_at is None:
             self._moved_at = now
             for queue in self._queues.values():
                 queue.excused = False
         queues = [queue for queue in self._queues.values() if queue.waiting]
-        free = self._budget - sum([len(queue.running) for queue in self._queues.values()])
+        free = self._budget - len(self._running())
         if len(queues) > 1 and free > 0:
             self._forgive_overdue(queues)
         line = self._in_order(queues) if len(queues) > 1 else [(queue.spent, queue) for queue in queues]
@@ -234,12 +247,33 @@ class FairQueue:
                 queue.shut_out_since, queue.excused = None, False
             elif queue.shut_out_since is None and not queue.running:
                 queue.shut_out_since = now
+        self._line.clear()
+        if len(line) > _CROWD:
+            self._line += [each for each in line if not each[1].running]
+            self._lined_at = now
         return assigned
+
+    def _serve_line(self, assigned: list[tuple[int, Task]]) -> bool:
+        """Gives each of the next queues an executor. Whether that has used up the budget."""
+        free = self._budget - len(self._running())
+        while free > 0 and self._line:
+            due, queue = self._line.popleft()
+            self._fill(queue, self._by_job.get(queue.job, []), 1, True, assigned)
+            if queue.running:
+                free, self._clock = free - 1, max(self._clock, due)
+                queue.turn_at, queue.shut_out_since = self._served, None
+        return free <= 0
+
+    def _running(self) -> list[_Executor]:
+        """Without those whose feeds have gone."""
+        return [
+            each for each in self._executors.values() if each.tasks and each.tasks[0].feed in self._queues
+        ]
 
     def _with_siblings(self, queue: _FeedQueue) -> list[_FeedQueue]:
         """It, and its owner's other queues that have work."""
-        queues = self._queues.values() if queue.owner is not None else [queue]
-        return [o for o in queues if o is queue or (o.owner == queue.owner and (o.waiting or o.running))]
+        queues = self._owned[queue.owner] if queue.owner is not None else [queue]
+        return [other for other in queues if other is queue or other.waiting or other.running]
 
     def _count_elsewhere(self, queue: _FeedQueue, task: Task) -> None:
         known, queue.known = queue.known, True

@@ -12,6 +12,7 @@ from stoker.receiver.pipelines.resuming import Stamp
 from stoker.receiver.pipelines.rounds import Rounds
 from stoker.receiver.pipelines.source_cursor import Halt, Passing, SourceCursor
 from stoker.receiver.scheduling import rank_split
+from stoker_protocol.arguments import show
 from stoker_protocol.determinism.blocks import Blocks, source_seed
 from stoker_protocol.determinism.mixing import Mixture
 from stoker_protocol.messages.orders import Span
@@ -135,6 +136,13 @@ class Planner:
     def _check_places(self) -> None:
         if self._cursor.position and not self._places:
             raise Halt(misfit="the state is damaged: it has a position, but none for its sources")
+        names = {source.name for source in self._shape.sources}
+        new, gone = sorted(names - self._places.keys()), sorted(self._places.keys() - names)
+        if new and gone:
+            self.warnings.append(
+                f"the state has a place for the source {show(gone[0])}, which the pipeline lacks, and none "
+                f"for {show(new[0])}, which starts afresh. If that is a new name for it, give it the old one"
+            )
         for source, stamp, blocks in zip(self._shape.sources, self._stamps, self.blocks, strict=True):
             if source.name in self._places and (
                 misfit := stamp.misfit(self._places[source.name], len(blocks))

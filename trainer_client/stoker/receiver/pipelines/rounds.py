@@ -46,6 +46,10 @@ class Round:
         return next((each.fault for each in self.windows if not each.made), None)
 
     @property
+    def records(self) -> int:
+        return sum([each.read.records for each in self.windows if each.read])
+
+    @property
     def digest(self) -> int:
         return derive("round", *[each.made.digest for each in self.windows if each.made]) >> 11
 

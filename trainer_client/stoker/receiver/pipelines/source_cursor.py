@@ -1,5 +1,6 @@
 """Where a planner stands in one source, what it finds ahead of that, and how far ahead it asks."""
 
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -53,6 +54,7 @@ class SourceCursor:
         self._name, self._offset, self._stamp, self._endless = place.name, place.offset, stamp, endless
         self._unchecked = place if resumed else None
         self._barren = 0  # records since the last item
+        self._warned_ahead = self._warned_of_shuffle = False
         self._lap_gave = bool(place.offset or place.round)
 
     @property
@@ -88,6 +90,7 @@ class SourceCursor:
                 return wanted
             if not self.ask_for(wanted):
                 self._awaited = True
+                self._warn_if_barren_ahead()
                 return None
 
     def ask_for(self, items: int) -> bool:
@@ -167,6 +170,7 @@ class SourceCursor:
         current = self.rounds.rounds[0]
         if not current.entered:
             current.entered = True
+            self._warn_if_hardly_shuffled(current)
             for each in current.windows:
                 assert each.made
                 passing.counts.setdefault(self._name, Counter()).update(each.made.counts)
@@ -177,23 +181,41 @@ class SourceCursor:
         current = self._enter(passing)
         self.rounds.leave()
         passing.left += current.windows
-        self._barren = (
-            0
-            if current.size
-            else self._barren + sum([each.read.records for each in current.windows if each.read])
-        )
+        self._barren = 0 if current.size else self._barren + current.records
         self._lap_gave |= bool(current.size)
         if self._barren >= _BARREN_RECORDS or (current.last and self._barren and not self._lap_gave):
-            what = (
-                f"{_BARREN_RECORDS:,} records in a row"
-                if self._barren >= _BARREN_RECORDS
-                else "all its records"
-            )
-            self.warnings.append(
-                f"the steps of the source {show(self._name)} have given no item for {what}. "
-                "Does a filter pass nothing?"
-            )
+            self._warn_of_no_item(in_a_row=self._barren >= _BARREN_RECORDS)
             self._barren = 0
         if current.last:
             self._lap_gave = False
         return current
+
+    def _warn_if_barren_ahead(self) -> None:
+        """Behind a round that has some items left, though too few."""
+        made = (
+            [each for each in self.rounds.rounds if each.size is not None] if not self._warned_ahead else []
+        )
+        empty = itertools.takewhile(lambda each: not each.size, reversed(made))
+        if sum([each.records for each in empty]) >= _BARREN_RECORDS:
+            self._warned_ahead = True
+            self._warn_of_no_item(in_a_row=True)
+
+    def _warn_of_no_item(self, *, in_a_row: bool) -> None:
+        what = f"{_BARREN_RECORDS:,} records in a row" if in_a_row else "all its records"
+        self.warnings.append(
+            f"the steps of the source {show(self._name)} have given no item for {what}. "
+            "Does a filter pass nothing?"
+        )
+
+    def _warn_if_hardly_shuffled(self, current: Round) -> None:
+        if current.start.round or current.last or self._warned_of_shuffle:
+            return
+        places = len({(each.window.block.file.path, each.window.block.start) for each in current.windows})
+        if 2 * places < self.rounds.width:
+            self._warned_of_shuffle = True
+            self.warnings.append(
+                f"the source {show(self._name)} can be read at only {places} place{'s' * (places > 1)} at "
+                f"once, so each pass goes through it nearly in order, and shuffles {current.records:,} "
+                "records at a time. Save it as more files or row groups, or start the pipeline from an "
+                "indexed source"
+            )
