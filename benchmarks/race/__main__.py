@@ -19,7 +19,7 @@ from benchmarks.runner import compile_stoker
 USUAL_WORKLOADS = [name for name, workload in WORKLOADS.items() if not (workload.ranks or workload.data)]
 GROUP = [name for name in WORKLOADS if field_of(name) == PIPELINES]
 ROUNDS = 12
-MINUTES, SECONDS = {INDEXED: 7.5, PIPELINES: 4.5}, {INDEXED: 0.6, PIPELINES: 1.0}
+MINUTES, SECONDS = {INDEXED: 7.5, PIPELINES: 4}, {INDEXED: 0.6, PIPELINES: 1.0}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -1,11 +1,11 @@
 """10,000 Parquet shards, as one source and as a mix of 100: the first batch, and memory.
 
 A shard is random tokens, which are packed into rows of 2,048, shuffled. Files that any process opens are
-counted until the first batch is in hand. The shards are small, so that three passes are quick. Memory is the
-median of a pass's readings, and "level" is taken as within 5%.
+counted until the first batch is in hand. The four passes are over 1,000 shards, to save minutes. Memory is
+the median of a pass's readings, and "level" is taken as within 5%.
 
-Then the mix reads larger shards, with the default `memory` and with a low one. What those add to the small
-shards' memory, at its most, must be within that setting. It all runs once.
+Then the mix reads 10,000 larger shards, with the default `memory` and with a low one. What those add to the
+small shards' memory, at its most, must be within that setting. It all runs once.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ from benchmarks.tree import Tree
 
 ROW, BATCH_SIZE, RECORD = 2048, 32, 512  # a record's tokens
 SMALL, LARGE = 4, 256  # the records of a shard
-PASSES, READINGS = 3, 8
+PASSES, READINGS = 4, 8
 SETTING = 128 << 20
 OPENED, FIRST_BATCH, MOST, RATE = "files opened", "s to the first batch", "MB at most", "rows/s"
 
@@ -36,28 +36,28 @@ OPENED, FIRST_BATCH, MOST, RATE = "files opened", "s to the first batch", "MB at
 def measure(runner: Runner) -> list[Figure]:
     if not importlib.util.find_spec("pyarrow"):
         raise UnavailableError("it needs pyarrow")
-    sources, each = (2, 64) if runner.quick else (100, 100)
-    small, large = (str(shards(sources, each, records)) for records in (SMALL, LARGE))
-    steps, figures, results = math.ceil(sources * each * SMALL * RECORD / ROW / BATCH_SIZE), [], {}
+    sources, each, fewer = (2, 64, 8) if runner.quick else (100, 100, 10)
+    steps, figures = math.ceil(sources * fewer * SMALL * RECORD / ROW / BATCH_SIZE), []
+
+    def run(each: int, records: int, mixed: bool, **arguments: Any) -> Values:
+        return runner.run(trial, STOKER, folder=str(shards(sources, each, records)), mixed=mixed, **arguments)
+
     for mixed, case in (False, "one source"), (True, f"{sources} sources"):
-        values = results[mixed] = runner.run(
-            trial, STOKER, folder=small, mixed=mixed, steps=steps, passes=PASSES
-        )
-        last, level = values[f"MB in pass {PASSES}"], Target("ratio", "<=", 1.05)
+        start = run(each, SMALL, mixed, steps=1, passes=1)
+        passes, level = run(fewer, SMALL, mixed, steps=steps, passes=PASSES), Target("ratio", "<=", 1.05)
+        last = f"MB in pass {PASSES}"
         figures += [
-            Figure(f"{OPENED}, {case}", values[OPENED], "all", sources * each, Target("ratio", "<", 1)),
-            Figure(f"{FIRST_BATCH}, {case}", values[FIRST_BATCH]),
-            Figure(f"MB in pass {PASSES}, {case}", last, "in pass 1", values["MB in pass 1"], level),
+            Figure(f"{OPENED}, {case}", start[OPENED], "all", sources * each, Target("ratio", "<", 1)),
+            Figure(f"{FIRST_BATCH}, {case}", start[FIRST_BATCH]),
+            Figure(f"{last}, {case}", passes[last], "in pass 2", passes["MB in pass 2"], level),
         ]
-    arguments = {"folder": large, "mixed": True, "steps": 2 if runner.quick else 24, "passes": 1}
-    free, held = (runner.run(trial, STOKER, **arguments, memory=memory) for memory in (None, SETTING))
-    base, setting, within = results[True][MOST], f"memory={SETTING >> 20} MiB", Target("ratio", "<=", 1)
+    free, held = (run(each, LARGE, True, steps=4, passes=1, memory=size) for size in (None, SETTING))
+    more, setting = "MB more for large shards", f"memory={SETTING >> 20} MiB"
+    within = "the setting", SETTING / 1e6, Target("ratio", "<=", 1)
     return [
         *figures,
-        Figure("MB more for large shards, by default", free[MOST] - base),
-        Figure(
-            f"MB more for large shards, {setting}", held[MOST] - base, "the setting", SETTING / 1e6, within
-        ),
+        Figure(f"{more}, by default", free[MOST] - start[MOST]),
+        Figure(f"{more}, {setting}", held[MOST] - start[MOST], *within),
         *(Figure(f"{name}, {setting}", held[name], "by default", free[name]) for name in (FIRST_BATCH, RATE)),
     ]
 

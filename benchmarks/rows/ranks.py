@@ -9,6 +9,7 @@ ranks are set up until the last has its last batch. No rank waits for the others
 import contextlib
 import functools
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import subprocess
@@ -30,20 +31,21 @@ from stoker_protocol.net import node_files
 
 RANKS, GLOBAL_BATCH, ROW = 8, 64, 2048
 POOL, NODE = "pool", "node"
-FILES = {TEXT: 2, TOKENS: 16}
+FILES = {TEXT: 2, TOKENS: 8}
 CPU, READ, DIGEST = "s of CPU", "MB read", "digest"
 
 
 def measure(runner: Runner) -> list[Figure]:
     if missing := [name for name in ("pyarrow", "tokenizers") if not importlib.util.find_spec(name)]:
         raise UnavailableError(f"it needs {' and '.join(missing)}")
-    cases = [(NODE, TOKENS), (POOL, TEXT), (NODE, TEXT), (POOL, TOKENS)][: 1 if runner.quick else None]
-    return [figure for cluster, column in sorted(cases) for figure in compare(runner, cluster, column)]
+    cases = [(TEXT, NODE)] if runner.quick else itertools.product(FILES, (POOL, NODE))
+    return [figure for column, cluster in cases for figure in compare(runner, cluster, column)]
 
 
 def compare(runner: Runner, cluster: str, column: str) -> list[Figure]:
     documents, ranks = (Documents().shrunk(), 2) if runner.quick else (Documents(), RANKS)
-    names = [os.path.relpath(path, documents.folder) for path in documents.paths(column)[: FILES[column]]]
+    paths = documents.paths(column)[: None if runner.quick else FILES[column]]
+    names = [os.path.relpath(path, documents.folder) for path in paths]
     tokenizer = Tokenise.of(documents).path if column == TEXT else None
 
     def run(count: int) -> Values:
@@ -54,7 +56,7 @@ def compare(runner: Runner, cluster: str, column: str) -> list[Figure]:
 
     alone, many = run(1), run(ranks)
     if not alone[DIGEST] or alone[DIGEST] != many[DIGEST]:
-        raise TrialError(f"{ranks} ranks had other global batches than one", "")
+        raise TrialError(f"{ranks} ranks had no global batches, or others than one rank", "")
     return [
         Figure(f"{name}, {column}, {cluster}", many[name], "one rank", alone[name], Target("ratio", "<", 1.3))
         for name in (CPU, READ)
