@@ -36,7 +36,7 @@ OPENED, FIRST_BATCH, MOST, RATE = "files opened", "s to the first batch", "MB at
 def measure(runner: Runner) -> list[Figure]:
     if not importlib.util.find_spec("pyarrow"):
         raise UnavailableError("it needs pyarrow")
-    sources, each, fewer = (2, 64, 8) if runner.quick else (100, 100, 10)
+    sources, each, fewer = (2, 64, 16) if runner.quick else (100, 100, 10)
     steps, figures = math.ceil(sources * fewer * SMALL * RECORD / ROW / BATCH_SIZE), []
 
     def run(each: int, records: int, mixed: bool, **arguments: Any) -> Values:
@@ -92,7 +92,9 @@ def trial(
             sources = {each.name: stoker.read(each) for each in folders}
             records = stoker.mix(sources, dict.fromkeys(sources, 1)) if mixed else stoker.read(folder)
             rows = records.map(TokensOf()).pack(ROW)
-            loader = stoker.Loader(rows, BATCH_SIZE, shuffle=True, steps=math.inf, memory=memory)
+            loader = stoker.Loader(
+                rows, BATCH_SIZE, shuffle=True, drop_last=True, steps=math.inf, memory=memory
+            )
             batches = iter(stack.enter_context(loader))
             take(batches, 1)
             values = {FIRST_BATCH: time.perf_counter() - started, OPENED: opened()}

@@ -24,7 +24,7 @@ def load(job: Job) -> Iterator[Loading]:
 
     records = stoker.read(job.paths)
     items = records.map(job.tokens_of).pack(ROW) if job.column else records.map(decode)
-    options = {"shuffle": True, "seed": SEED, "steps": math.inf, "shard": (0, job.world)}
+    options = {"shuffle": True, "seed": SEED, "drop_last": True, "steps": math.inf, "shard": (0, job.world)}
     with stoker.Loader(items, job.workload.batch_size, **options) as loader:
         if job.state:
             loader.load_state_dict(job.state)
