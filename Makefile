@@ -1,7 +1,7 @@
 # `make run` streams photographs; `make run DIR=path` your own. `make test` runs the quick tests,
 # and `make test-long` the rest. `make test-ucx` repeats the transport's over UCX.
 # `make e2e` tests the images and the chart on the Kubernetes cluster that KUBECONFIG names.
-# `make race` measures Stoker beside its peers. `make soak` runs trainers under random faults for 20 minutes.
+# `make race` measures Stoker beside its peers; RACE= has its flags. `make soak` runs trainers under random faults for 20 minutes.
 # `make gpu-bundle` packs the GPU's tests and benchmarks for a machine with no network.
 PYTHON ?= python3
 VENV ?= .venv
@@ -27,7 +27,7 @@ test: $(VENV)/.has-test
 	$(PYTEST) --suite core
 	$(PYTEST) --suite frameworks
 
-test-long: $(VENV)/.has-libraries $(VENV)/.has-race $(VENV)/torchvision
+test-long: $(VENV)/.has-libraries $(VENV)/.has-race $(VENV)/.litdata $(VENV)/torchvision
 	@$(COMPILE)
 	$(PYTEST) --suite long
 
@@ -47,8 +47,8 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test
 bench: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks
 
-race: $(VENV)/.has-race
-	$(BIN)/python -m benchmarks.race
+race: $(VENV)/.has-race $(VENV)/.litdata
+	$(BIN)/python -m benchmarks.race $(RACE)
 
 soak: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.soak
@@ -60,6 +60,11 @@ clean:
 # tests/libraries gives it, and the frameworks would try.
 $(VENV)/torchvision: | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --target $@ torchvision==0.28.0
+
+# Without what it asks for, since that includes torchvision.
+$(VENV)/.litdata: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps litdata==0.2.78
+	@touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Stoker needs Python 3.11 or later: set PYTHON=")'
