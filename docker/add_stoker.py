@@ -28,7 +28,8 @@ ROOT = Path(__file__).resolve().parents[1]  # which every other path starts from
 WHEELS = Path("docker/wheels")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 INIT = "dumb-init==1.2.5.post1"
-LOOPS = "stoker_protocol._padding, stoker_worker._copying, stoker_worker._rows, stoker_worker._seeding"
+LOOPS = "stoker_protocol._packed_rows, stoker_protocol._padding, "
+LOOPS += "stoker_worker._copying, stoker_worker._rows, stoker_worker._seeding"
 MUST_COMPILE = os.environ.setdefault("STOKER_REQUIRE_COMPILED", "1") == "1"
 
 NO_COMPILER = """\

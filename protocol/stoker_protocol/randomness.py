@@ -30,6 +30,21 @@ class Draws:
         return self._generator
 
 
+class WindowDraws(Draws):
+    """Stands for a new `Draws(seed, *place)` whenever `place` is set, which is cheaper than making one."""
+
+    __slots__ = ("place",)
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self.place = 0, 0
+
+    def generator(self) -> np.random.Generator:
+        if self._numbers[1:] != self.place:
+            self._numbers, self._generator = (self._numbers[0], *self.place), None
+        return super().generator()
+
+
 draws: contextvars.ContextVar[Draws | None] = contextvars.ContextVar("draws", default=None)
 
 

@@ -14,6 +14,7 @@ import stoker
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("protocol", "worker", "trainer_client")
 LOOPS = (
+    "stoker_protocol._packed_rows",
     "stoker_protocol._padding",
     "stoker_worker._copying",
     "stoker_worker._rows",

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import itertools
+import math
 from array import array
 from collections import Counter
 from collections.abc import Mapping
@@ -25,43 +26,48 @@ Piece = tuple[int, int, int]  # where it starts among the window's tokens, its l
 
 
 class Rows:
-    """The table of a packed window, whose bytes are each field's tokens in the order in which they came."""
+    """The table of a packed window, whose bytes are each field's tokens in the order in which they came.
 
-    def __init__(self, length: int, rows: list[list[Piece]]) -> None:
-        self.origins = array("q", [row[0][2] for row in rows])
-        self.fields: list[tuple[Any, Any, int, int, Any]] = []  # name, dtype, offset, tokens, padding
+    `pieces` has the start and the size of each in turn, and `firsts` the bounds of the rows among them.
+    """
+
+    def __init__(self, length: int, origins: Any, firsts: Any, pieces: Any) -> None:
+        self.origins, self._firsts = (
+            array("q", np.asarray(each, np.int64).tobytes()) for each in (origins, firsts)
+        )
+        self.fields: list[tuple[Any, Any, int, int, bytes]] = []  # name, dtype, offset, tokens, padding
         self._length = length
-        self._firsts = array("q", itertools.accumulate(map(len, rows), initial=0))
-        self._pieces = array("q", [number for row in rows for piece in row for number in piece[:2]])
-        self._columns: list[Array] = []
-        self._counting: Array | None = None
+        self._pieces = np.asarray(pieces, np.int64).reshape(-1)
+        self._columns: tuple[tuple[Any, Array, bytes], ...] = ()
 
     def item(self, memory: memoryview, number: int) -> dict[Any, Array]:
-        if self._counting is None:
-            self._columns = [
-                np.frombuffer(memory, dtype, count, at) for _, dtype, at, count, _ in self.fields
-            ]
-            self._counting = np.arange(self._length, dtype=np.int32)
-        pieces = self._pieces[2 * self._firsts[number] : 2 * self._firsts[number + 1]]
-        positions, segments = np.zeros((2, self._length), np.int32)
-        runs: list[list[int]] = []  # pieces that follow each other in the window are copied as one
-        end = 0
-        for segment, (start, size) in enumerate(zip(pieces[::2], pieces[1::2], strict=True), 1):
-            positions[end : end + size] = self._counting[:size]
-            segments[end : end + size] = segment
-            if runs and runs[-1][0] + runs[-1][1] == start:
-                runs[-1][1] += size
-            else:
-                runs.append([start, size, end])
-            end += size
-        row = {}
-        for (name, dtype, _, _, padding), column in zip(self.fields, self._columns, strict=True):
-            values = row[name] = np.empty(self._length, dtype)
-            for start, size, place in runs:
-                values[place : place + size] = column[start : start + size]
-            values[end:] = padding
-        row[_OWN[0]], row[_OWN[1]] = positions, segments
-        return row
+        if not self._columns:
+            self._columns = tuple(
+                (name, np.frombuffer(memory, dtype, count, at), padding)
+                for name, dtype, at, count, padding in self.fields
+            )
+        first, stop = self._firsts[number], self._firsts[number + 1]
+        return row_of(self._columns, self._pieces, first, stop, self._length)
+
+
+def python_row_of(
+    fields: tuple[tuple[Any, Array, bytes], ...], pieces: Array, first: int, stop: int, length: int, /
+) -> dict[Any, Array]:
+    row = {name: np.frombuffer(padding, column.dtype).repeat(length) for name, column, padding in fields}
+    positions, segments = np.zeros((2, length), np.int32)
+    end = 0
+    for segment, (start, size) in enumerate(pieces[2 * first : 2 * stop].reshape(-1, 2).tolist(), 1):
+        for name, column, _ in fields:
+            row[name][end : end + size] = column[start : start + size]
+        positions[end : end + size], segments[end : end + size] = np.arange(size), segment
+        end += size
+    return row | dict(zip(_OWN, (positions, segments), strict=True))
+
+
+try:
+    from stoker_protocol._packed_rows import row_of
+except ImportError:  # installed without a compiler; `compiled_loops` tells the user
+    row_of = python_row_of
 
 
 class Packer:
@@ -71,10 +77,33 @@ class Packer:
         self._step = step
         self._counts = counts
         self._fields: dict[Any, list[Array]] = {}
-        self._pieces: list[Piece] = []
-        self._tokens = self._bytes = 0
+        self._sizes: list[int] = []
+        self._records: list[int] = []
+        self._bytes = 0
+        self._bare: list[Array] | None = None  # once samples are known to be bare arrays
+        self._longest = (
+            math.inf
+            if step.overlong == "split" or (step.method, step.overlong) == ("concat", None)
+            else step.length
+        )
 
     def add(self, record: int, sample: Any) -> None:
+        if (
+            (bare := self._bare)
+            and type(sample) is np.ndarray
+            and sample.dtype is bare[0].dtype
+            and sample.ndim == 1
+            and 0 < (size := len(sample)) <= self._longest
+            and (total := self._bytes + sample.nbytes) <= MAX_WINDOW_BYTES
+        ):
+            bare.append(sample.copy())
+            self._sizes.append(size)
+            self._records.append(record)
+            self._bytes = total
+        else:
+            self._add(record, sample)
+
+    def _add(self, record: int, sample: Any) -> None:
         step, counts = self._step, self._counts
         fields = self._fields_of(sample)
         size = len(next(iter(fields.values())))
@@ -99,15 +128,16 @@ class Packer:
             raise BadStep(TOO_LARGE)
         for name, values in fields.items():
             self._fields.setdefault(name, []).append(values)
-        self._pieces.append((self._tokens, size, record))
-        self._tokens, self._bytes = self._tokens + size, total
+        self._sizes.append(size)
+        self._records.append(record)
+        self._bytes, self._bare = total, self._fields.get(_BARE) if len(fields) == 1 else None
 
     def finish(self) -> tuple[Rows, list[bytes | Array]]:
         """The table, and the parts of its bytes."""
-        length = self._step.length
-        rows = (_best_fit if self._step.method == "best_fit" else _joined)(self._pieces, length, self._counts)
-        self._counts.update(tokens=self._tokens, padding=len(rows) * length - self._tokens)
-        table, offset = Rows(length, rows), 0
+        length, tokens, offset = self._step.length, sum(self._sizes), 0
+        method = _best_fit if self._step.method == "best_fit" else _joined
+        table = method(self._sizes, self._records, length, self._counts)
+        self._counts.update(tokens=tokens, padding=len(table.origins) * length - tokens)
         parts: list[bytes | Array] = []
         for name, pieces in self._fields.items():
             column = np.concatenate(pieces)
@@ -117,7 +147,7 @@ class Packer:
             offset += column.nbytes + gap
         return table, parts
 
-    def _padding(self, name: Any, dtype: np.dtype[Any]) -> Any:
+    def _padding(self, name: Any, dtype: np.dtype[Any]) -> bytes:
         pad = self._step.pad
         if isinstance(pad, dict) and (unknown := [each for each in pad if each not in self._fields]):
             raise BadStep(f"lacks the field {show(unknown[0])}, for which pack's pad has a value")
@@ -126,7 +156,7 @@ class Packer:
             value = np.array(wanted).astype(dtype)
         if dtype.kind in "biu" and value.item() != wanted:
             raise BadStep(f"has {show(name)} as {dtype}, in which pack's pad of {wanted} does not fit")
-        return value.item()
+        return value.tobytes()
 
     def _fields_of(self, sample: Any) -> dict[Any, Array]:
         """As copies."""
@@ -164,28 +194,23 @@ def _numbers(values: Any, verb: str) -> Array:
     return made
 
 
-def _joined(samples: list[Piece], length: int, counts: "Counter[str]") -> list[list[Piece]]:
-    rows: list[list[Piece]] = []
-    room = split = 0
-    for start, size, record in samples:
-        split += size > (room or length)
-        while size:
-            if not room:
-                rows.append([])
-                room = length
-            part = min(size, room)
-            rows[-1].append((start, part, record))
-            start, size, room = start + part, size - part, room - part
-    counts["split"] += split
-    return rows
+def _joined(sizes: list[int], records: list[int], length: int, counts: "Counter[str]") -> Rows:
+    bounds = np.cumsum([0, *sizes])
+    rows = np.arange(0, bounds[-1], length)
+    cuts = np.sort(np.concatenate([bounds, rows]))
+    cuts = cuts[np.diff(cuts, prepend=-1) > 0]
+    counts["split"] += int(np.count_nonzero(bounds[:-1] // length != (bounds[1:] - 1) // length))
+    origins = np.array(records, np.int64)[np.searchsorted(bounds, rows, "right") - 1]
+    firsts = np.searchsorted(cuts, np.append(rows, bounds[-1]))
+    return Rows(length, origins, firsts, np.column_stack([cuts[:-1], np.diff(cuts)]))
 
 
-def _best_fit(samples: list[Piece], length: int, counts: "Counter[str]") -> list[list[Piece]]:
+def _best_fit(sizes: list[int], records: list[int], length: int, counts: "Counter[str]") -> Rows:
     """The longest first, each into the fullest row that has room."""
-    counts["split"] += sum([size > length for _, size, _ in samples])
+    counts["split"] += sum([size > length for size in sizes])
     pieces = [
         (start + at, min(length, size - at), record)
-        for start, size, record in samples
+        for start, size, record in zip(itertools.accumulate(sizes, initial=0), sizes, records, strict=False)
         for at in range(0, size, length)
     ]
     rows: list[list[Piece]] = []
@@ -198,4 +223,6 @@ def _best_fit(samples: list[Piece], length: int, counts: "Counter[str]") -> list
         rows[row].append(piece)
         if room > piece[1]:
             bisect.insort(rooms, (room - piece[1], row))
-    return sorted(map(sorted, rows))
+    rows = sorted(map(sorted, rows))
+    firsts = list(itertools.accumulate(map(len, rows), initial=0))
+    return Rows(length, [row[0][2] for row in rows], firsts, [piece[:2] for row in rows for piece in row])

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, Protocol
 
 from stoker_protocol.determinism.permutation import shuffled
 from stoker_protocol.messages.windows import Window
-from stoker_protocol.randomness import Draws, draws
+from stoker_protocol.randomness import Draws, WindowDraws, draws
 from stoker_protocol.steps import stored
 from stoker_protocol.steps.bucketing import Bucketer
 from stoker_protocol.steps.calls import BadStep, Calls, Failed, detached, results_of
@@ -63,15 +63,16 @@ class WindowRun:
         self.seconds = [0.0] * (1 + len(source.window_steps))  # of reading, and of each step
         self._steps = source.window_steps
         self._seed = seed
+        self._draws = WindowDraws(seed)
         self._calls = calls
         self._at = at
         self._failed = failed
 
     def write(self, records: Records, out: BinaryIO) -> stored.Table:
-        token = draws.set(None)
+        token = draws.set(self._draws)
         try:
             *earlier, last = self._steps
-            stream = self._read(records)
+            stream = self._each(0, records.__getitem__, enumerate(range(len(records))))
             for number, step in enumerate(earlier, 1):
                 stream = self._through(number, step, stream)
             if isinstance(last, PackStep):
@@ -91,12 +92,37 @@ class WindowRun:
 
     def _through(self, number: int, step: Any, stream: Stream) -> Stream:
         if isinstance(step, MapStep):
-            yield from (self._mapped if step.is_plain else self._mapped_in_groups)(number, step, stream)
-        elif isinstance(step, FilterStep):
-            yield from self._filtered(number, step, stream)
-        elif isinstance(step, FlatMapStep):
-            yield from self._flattened(number, step, stream)
-        elif isinstance(step, BucketStep):
+            return (
+                self._each(number, step.fn, stream)
+                if step.is_plain
+                else self._mapped_in_groups(number, step, stream)
+            )
+        if isinstance(step, FilterStep):
+            return self._filtered(number, step, stream)
+        if isinstance(step, FlatMapStep):
+            return self._flattened(number, step, stream)
+        return self._gathered(number, step, stream)
+
+    def _each(
+        self, number: int, fn: Callable[..., Any], stream: Stream, *, with_record: bool = False
+    ) -> Stream:
+        """The results of the calls that do not fail."""
+        at, own, seconds = self._at, self._draws, self.seconds
+        for call, (record, sample) in enumerate(stream):
+            at(record)
+            own.place = number, call
+            started = _clock()
+            try:
+                result = fn(record, sample) if with_record else fn(sample)
+            except Exception as error:
+                self._failed(record, error)
+                continue
+            finally:
+                seconds[number] += _clock() - started
+            yield record, result
+
+    def _gathered(self, number: int, step: BucketStep | PackStep, stream: Stream) -> Stream:
+        if isinstance(step, BucketStep):
             bucketer = Bucketer(step, self.counts)
             self._pour(number, bucketer.add, stream)
             yield from bucketer.finish()
@@ -105,37 +131,14 @@ class WindowRun:
             memory = memoryview(b"".join(parts))
             yield from ((record, rows.item(memory, row)) for row, record in enumerate(rows.origins))
 
-    def _call(self, number: int, call: int, record: int, fn: Callable[..., Any], *arguments: Any) -> Any:
-        """Returns `self` if it has failed."""
-        self._at(record)
-        draws.set(Draws(self._seed, number, call))
-        started = _clock()
-        try:
-            return fn(*arguments)
-        except Exception as error:
-            self._failed(record, error)
-            return self
-        finally:
-            self.seconds[number] += _clock() - started
-
-    def _read(self, records: Records) -> Stream:
-        for record in range(len(records)):
-            if (sample := self._call(0, record, record, records.__getitem__, record)) is not self:
-                yield record, sample
-
-    def _mapped(self, number: int, step: MapStep, stream: Stream) -> Stream:
-        for call, (record, sample) in enumerate(stream):
-            if (result := self._call(number, call, record, step.fn, sample)) is not self:
-                yield record, result
-
     def _filtered(self, number: int, step: FilterStep, stream: Stream) -> Stream:
-        def passes(sample: Any) -> bool:
-            return bool(step.fn(sample))
+        def judged(sample: Any) -> tuple[bool, Any]:
+            return bool(step.fn(sample)), sample
 
-        for call, (record, sample) in enumerate(stream):
-            if (passed := self._call(number, call, record, passes, sample)) is True:
+        for record, (passes, sample) in self._each(number, judged, stream):
+            if passes:
                 yield record, sample
-            elif passed is False:
+            else:
                 self.counts["filtered"] += 1
 
     def _flattened(self, number: int, step: FlatMapStep, stream: Stream) -> Stream:
@@ -155,10 +158,9 @@ class WindowRun:
                 )
             return made
 
-        for call, (record, sample) in enumerate(stream):
-            if (results := self._call(number, call, record, all_of, sample)) is not self:
-                self.counts["filtered"] += not results
-                yield from zip(itertools.repeat(record), results)
+        for record, results in self._each(number, all_of, stream):
+            self.counts["filtered"] += not results
+            yield from zip(itertools.repeat(record), results)
 
     def _mapped_in_groups(self, number: int, step: MapStep, stream: Stream) -> Stream:
         """A group is what one call gets: a list under `batch`, and else one sample."""
@@ -184,8 +186,10 @@ class WindowRun:
                 if not begun:
                     return
                 call, records, group, future = begun.popleft()
-                own = Draws(self._seed, number, call)
-                results = self._call(number, call, records[0], finish, group, future, own)
+                self._at(records[0])
+                self._draws.place, started = (number, call), _clock()
+                results = finish(group, future, Draws(self._seed, number, call))
+                self.seconds[number] += _clock() - started
                 for record, result in zip(records, results, strict=True):
                     if type(result) is Failed:
                         self._failed(record, result.error)
@@ -197,8 +201,7 @@ class WindowRun:
                     future.cancel()
 
     def _pour(self, number: int, add: Callable[[int, Any], None], stream: Stream) -> None:
-        for call, (record, sample) in enumerate(stream):
-            self._call(number, call, record, add, record, sample)
+        deque(self._each(number, add, stream, with_record=True), 0)
 
     def _packed(self, number: int, step: PackStep, stream: Stream) -> tuple[Rows, list[Any]]:
         packer = Packer(step, self.counts)

@@ -8,6 +8,7 @@ _MODULES = (
     "stoker_worker._copying",
     "stoker_worker._seeding",
     "stoker_protocol._padding",
+    "stoker_protocol._packed_rows",
 )
 
 

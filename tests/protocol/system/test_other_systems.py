@@ -30,7 +30,7 @@ for module, beginnings in absent.items():
 """
 NO_COMPILER = """
 import sys
-sys.modules["stoker_protocol._padding"] = None
+sys.modules["stoker_protocol._padding"] = sys.modules["stoker_protocol._packed_rows"] = None
 for name in "rows", "copying", "seeding":
     sys.modules["stoker_worker._" + name] = None
 """

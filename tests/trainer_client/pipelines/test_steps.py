@@ -15,6 +15,7 @@ from sources import EpochAware, Indexed
 
 import stoker
 from stoker import Pipeline, mix
+from stoker_protocol.steps.row_packing import python_row_of
 
 
 def id_of(record):
@@ -270,3 +271,17 @@ def test_len_counts_the_files_once_and_ranks_get_equal_shares(load, corpus):
         len(load(pipeline.filter(bool), 5))
     with pytest.raises(TypeError, match="has no len"):
         len(load(pipeline, 5, steps=math.inf))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "<i2", ">i4", "f8", "?"])
+def test_compiled_rows_are_pythons_and_stay_within_their_fields(dtype):
+    compiled = pytest.importorskip("stoker_protocol._packed_rows").row_of
+    fields = (("ids", np.arange(40).astype(dtype), np.ones(1, dtype).tobytes()),)
+    pieces = np.array([0, 3, 31, 9, 5, 1, 38, 3])
+    for first, stop, length in (0, 3, 13), (0, 3, 20), (1, 2, 9), (2, 2, 1):
+        assert_same(
+            compiled(fields, pieces, first, stop, length), python_row_of(fields, pieces, first, stop, length)
+        )
+    for first, stop, length in (0, 3, 12), (3, 4, 9), (0, 5, 99), (-1, 1, 9):
+        with pytest.raises(ValueError, match="piece"):
+            compiled(fields, pieces, first, stop, length)

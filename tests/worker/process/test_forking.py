@@ -199,7 +199,7 @@ def test_workers_outlive_the_thread_that_built_the_loader(load, start):
 def test_executors_hold_no_descriptor_of_other_loaders_or_executors(load):
     def held(workers):
         executors = set(flat(load(Indexed(16, pid, SLOW), 8, workers=workers, steps=2)))
-        # An executor that is still at work opens its own files in /proc now and then, to see how it has grown.
+        # An executor that is at work opens its own files in /proc now and then, to see how it has grown.
         return max(
             sum(
                 not ("memfd:" in target or target.startswith(f"/proc/{each}/"))

@@ -23,7 +23,7 @@ from stoker_worker.executor.sampling import Failure, seeds_of
 from stoker_worker.executor.seeding import Seeder
 from stoker_worker.executor.set_epoch import Epochs
 from stoker_worker.pipelines import chores
-from stoker_worker.pipelines.task_items import TaskItems, Wanted
+from stoker_worker.pipelines.task_items import ReadyItems, TaskItems, Wanted
 from stoker_worker.pipelines.windows import WindowFailed, Windows
 from stoker_worker.process import stopping
 from stoker_worker.process.status_page import ROW, TICK
@@ -41,13 +41,14 @@ class PipelineTasks:
         self._prepared, self._plan, self._status, self._seeder = prepared, plan, status, seeder
         self._calls = Calls()
         self.windows = Windows(plan, self._calls, status, self._begin_window)
-        self._begun: dict[tuple[int, int], TaskItems] = {}  # by feed and task
+        self._begun: dict[tuple[int, int], TaskItems | ReadyItems] = {}  # by feed and task
         self._task: Task
-        self._items: TaskItems
+        self._items: TaskItems | ReadyItems
         owners = [] if plan.indexed else list(map(epoch_owners.of_pipeline_source, plan.sources))
         epochs = {id(owner): Epochs([owner], None, None) for each in owners for owner in each}
         self._epochs = [[epochs[id(owner)] for owner in each] for each in owners]
         self._told: dict[Epochs, int] = {}
+        self._all_in_windows = all(each.window_steps and not each.item_steps for each in plan.sources)
         # Seeding costs more than a row that none of the user's code has a hand in.
         self._seeds = plan.indexed or any(
             each.item_steps or not (each.window_steps or isinstance(each.origin, Files))
@@ -130,7 +131,7 @@ class PipelineTasks:
             )
         )
 
-    def _begin(self, task: Task) -> TaskItems:
+    def _begin(self, task: Task) -> TaskItems | ReadyItems:
         def before(place: int, seed: int) -> None:
             if task is self._task:
                 self._status[ROW] = task.first + place
@@ -138,8 +139,19 @@ class PipelineTasks:
             self._seeder().seed(seed)
 
         if (task.feed, task.id) not in self._begun:
-            self._begun[task.feed, task.id] = TaskItems(self._plan, self._wanted(task), self._calls, before)
+            items = self._ready(task) or TaskItems(self._plan, self._wanted(task), self._calls, before)
+            self._begun[task.feed, task.id] = items
         return self._begun[task.feed, task.id]
+
+    def _ready(self, task: Task) -> ReadyItems | None:
+        order = task.order
+        if not self._all_in_windows or not isinstance(order, Items) or order.given:
+            return None
+        opened = [
+            (each.source, self.windows.planned_items(order, at)) for at, each in enumerate(order.windows)
+        ]
+        picks = map(order.picks.__getitem__, task.rows or range(task.first, task.stop))
+        return ReadyItems(self._plan, [(*opened[window], item) for window, item in picks])
 
     def _wanted(self, task: Task) -> list[Wanted]:
         order, info = task.order, self._prepared.info

@@ -11,6 +11,7 @@ from stoker_protocol.steps import item_steps
 from stoker_protocol.steps.calls import Calls
 from stoker_protocol.steps.description import Plan
 from stoker_protocol.steps.item_steps import ItemRun
+from stoker_protocol.steps.stored import StoredItems
 
 
 class Wanted(NamedTuple):
@@ -99,3 +100,29 @@ class TaskItems:
         self._early.append(
             (run, places, run.early_steps(self._calls, lambda item, seed: before(places[item], seed)))
         )
+
+
+class ReadyItems:
+    """As TaskItems, for items that their windows have finished: none of the user's code runs, and none
+    fails."""
+
+    def __init__(self, plan: Plan, picks: list[tuple[int, StoredItems, int]]) -> None:
+        """Each pick has a source, a window's items and the number of one."""
+        self._plan, self._picks = plan, picks
+
+    def late_seeds(self) -> list[int]:
+        return [0] * len(self._picks)
+
+    def advance(self) -> list[tuple[int, "Future[Any]"]]:
+        return []
+
+    def sample(self, place: int, key: Any) -> Any:
+        _, items, number = self._picks[place]
+        return items[number]
+
+    def tallies(self) -> Tallies:
+        counts = Counter([source for source, _, _ in self._picks])
+        return {self._plan.sources[source].name: {"items": items} for source, items in counts.items()}
+
+    def cancel(self) -> None:
+        pass
