@@ -41,9 +41,9 @@ class Tree:
 
         return used
 
-    def settle(self) -> None:
-        """Wait until prefetching has stopped, for 5 s at most."""
-        for _ in range(100):
+    def settle(self, seconds: float = 5) -> None:
+        """Wait until prefetching has stopped, for so long at most."""
+        for _ in range(round(seconds / 0.05)):
             if self.cpu_share(0.05) < 0.02:
                 return
 

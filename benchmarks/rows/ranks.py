@@ -1,9 +1,10 @@
 """The CPU time and the bytes read of 8 ranks, beside those of one rank, for the same global batches.
 
-The ranks are processes, which take one pass over Parquet files on a loopback HTTP store, packed into rows of
-2,048, 64 rows a step. The files are the race's text, which is tokenised, or its ready tokens. The pool is two
-workers on `tcp://`, with one executor each. The time is that of all processes but the store, from when all
-ranks are set up until the last has its last batch. No rank waits for the others. It runs once.
+The ranks are processes, which read Parquet files on a loopback HTTP store, packed into rows of 2,048, 64 rows
+a step. The files are the race's text, which is tokenised, or its ready tokens. The pool is two workers on
+`tcp://`, with one executor each. The time is that of all processes but the store. It starts when the loaders
+have prefetched all that they will, and ends when they have done so again, so it covers as much work as was
+taken. The bytes are those of the whole run. No rank waits for the others. It runs once.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from typing import Any
 
 from benchmarks import trainer
 from benchmarks.corpus.documents import TEXT, TOKENS, Documents, Tokenise, TokensOf, warm_up
-from benchmarks.pool import PATIENCE_SECONDS, Pool, address_of, wait_for
+from benchmarks.pool import PATIENCE_SECONDS, Pool, address_of
 from benchmarks.report import Figure, Target
 from benchmarks.rows import _store
 from benchmarks.runner import TIMEOUT_SECONDS, Runner, TrialError, UnavailableError, Values
@@ -31,27 +32,27 @@ from stoker_protocol.net import node_files
 
 RANKS, GLOBAL_BATCH, ROW = 8, 64, 2048
 POOL, NODE = "pool", "node"
-FILES = {TEXT: 2, TOKENS: 8}
+STEPS = {TEXT: 87, TOKENS: 696}  # whole rounds
 CPU, READ, DIGEST = "s of CPU", "MB read", "digest"
 
 
 def measure(runner: Runner) -> list[Figure]:
     if missing := [name for name in ("pyarrow", "tokenizers") if not importlib.util.find_spec(name)]:
         raise UnavailableError(f"it needs {' and '.join(missing)}")
-    cases = [(TEXT, NODE)] if runner.quick else itertools.product(FILES, (POOL, NODE))
+    cases = [(TEXT, NODE)] if runner.quick else itertools.product(STEPS, (POOL, NODE))
     return [figure for column, cluster in cases for figure in compare(runner, cluster, column)]
 
 
 def compare(runner: Runner, cluster: str, column: str) -> list[Figure]:
     documents, ranks = (Documents().shrunk(), 2) if runner.quick else (Documents(), RANKS)
-    paths = documents.paths(column)[: None if runner.quick else FILES[column]]
-    names = [os.path.relpath(path, documents.folder) for path in paths]
+    names = [os.path.relpath(path, documents.folder) for path in documents.paths(column)]
+    steps = 2 if runner.quick else STEPS[column]
     tokenizer = Tokenise.of(documents).path if column == TEXT else None
 
     def run(count: int) -> Values:
         with _store.serving(documents.folder) as store:
             urls = [f"{store.url}/{name}" for name in names]
-            values = runner.run(trial, cluster, ranks=count, urls=urls, tokenizer=tokenizer)
+            values = runner.run(trial, cluster, ranks=count, urls=urls, tokenizer=tokenizer, steps=steps)
         return values | {READ: store.sent / 1e6}
 
     alone, many = run(1), run(ranks)
@@ -63,7 +64,7 @@ def compare(runner: Runner, cluster: str, column: str) -> list[Figure]:
     ]
 
 
-def trial(contestant: str, ranks: int, urls: list[str], tokenizer: str | None) -> Values:
+def trial(contestant: str, ranks: int, urls: list[str], tokenizer: str | None, steps: int) -> Values:
     import stoker
 
     tokens_of = TokensOf(Tokenise(tokenizer) if tokenizer else None)
@@ -77,17 +78,18 @@ def trial(contestant: str, ranks: int, urls: list[str], tokenizer: str | None) -
             os.environ["STOKER_TOKEN"] = pool.token
         else:
             address = pool.enter_context(own_node())
-        options = {"cluster": address, "worker_init": functools.partial(warm_up, tokens_of)}
+        options = {"cluster": address, "steps": steps, "worker_init": functools.partial(warm_up, tokens_of)}
         for rank in range(ranks):
             process = forking.Process(target=train, args=(source, (rank, ranks), options, barrier, digest))
             process.start()
             pool.callback(process.join, PATIENCE_SECONDS)
         pool.callback(barrier.abort)
-        barrier.wait(PATIENCE_SECONDS)
-        tree.settle()
+        barrier.wait(TIMEOUT_SECONDS)
+        tree.settle(TIMEOUT_SECONDS)
         used = tree.cpu_clock()
         barrier.wait(PATIENCE_SECONDS)
         barrier.wait(TIMEOUT_SECONDS)
+        tree.settle(TIMEOUT_SECONDS)
         return {CPU: used(), DIGEST: digest.value}
 
 
@@ -112,7 +114,7 @@ def train(source: Any, shard: tuple[int, int], options: dict[str, Any], barrier:
         stack.callback(barrier.abort)
         loader = stoker.Loader(source, size, shuffle=True, drop_last=True, shard=shard, **options)
         stack.enter_context(loader)
-        wait_for("set-up", lambda: loader.stats()["setup_seconds"])
+        loader.block_till_ready_async_prefetch()
         barrier.wait()
         barrier.wait()
         for step, batch in enumerate(loader, 1):

@@ -10,6 +10,7 @@ queue served.
 """
 
 import heapq
+import math
 from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -56,6 +57,7 @@ class _FeedQueue:
     running: list[_Executor] = field(default_factory=list)
     streams: dict[int, _Executor] = field(default_factory=dict)
     owner: Hashable = None
+    run: int | None = None  # of a pipeline, whose ranks share their windows
     spent: float = 0.0  # its clock: by it anywhere, and while it had work by its owner's other queues
     own: float = 0.0  # by it alone, which decides among the queues of one owner
     elsewhere: float = 0.0  # the part of `spent` that was on other workers
@@ -143,6 +145,8 @@ class FairQueue:
     def submit(self, task: Task) -> None:
         queue = self._queues[task.feed]
         new = not queue.known
+        if isinstance(task.order, Chore) and task.order.lease.world > 1:
+            queue.run = task.order.lease.run
         self._count_elsewhere(queue, task)
         queue.cost, queue.out = task.seconds or queue.cost, task.ahead * _AHEAD_SHARE or queue.out
         if new or (len(self._running()) < self._budget and not any(o.waiting for o in self._queues.values())):
@@ -284,15 +288,15 @@ class FairQueue:
                 each.elsewhere += gained
 
     def _in_order(self, queues: list[_FeedQueue]) -> list[tuple[float, _FeedQueue]]:
-        """Each with its owner's place in the line."""
+        """Each with its owner's place in the line. A pipeline's ranks have one place, in which the oldest
+        batch goes first, or one rank's batches would wait for the windows that another asks for far ahead."""
         first: dict[Hashable, float] = {}
-        for queue in queues:
-            owner, due = queue.owner or queue, queue.due
-            if owner not in first or due < first[owner]:
-                first[owner] = due
-        return sorted(
-            [(first[queue.owner or queue], queue) for queue in queues], key=lambda p: (p[0], p[1].own)
-        )
+        groups = [queue.owner or queue if queue.run is None else (queue.job, queue.run) for queue in queues]
+        for group, queue in zip(groups, queues, strict=True):
+            if (due := queue.due) < first.get(group, math.inf):
+                first[group] = due
+        line = zip(map(first.__getitem__, groups), queues, strict=True)
+        return sorted(line, key=lambda p: (p[0], p[1].own if p[1].run is None else p[1].waiting[0][0]))
 
     def _forgive_overdue(self, queues: list[_FeedQueue]) -> None:
         usual = sum([queue.cost for queue in queues]) / len(queues)

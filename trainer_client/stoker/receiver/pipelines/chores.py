@@ -92,8 +92,9 @@ class Chores:
         if window and verb is Verb.READ:
             task.affinity = block_name(window) >> 1 | 1
 
-    def fetch(self, order: Items, number: int, home: str, then: Callable[[Done], None]) -> None:
-        self._task(order, number, home, then)
+    def fetch(self, order: Items, home: str, then: Callable[[Done], None]) -> None:
+        """It is short, and other workers wait for it, so it goes first too."""
+        self._task(order, 0, home, then)
 
     def forsake(self, *, but: tuple[Verb, ...]) -> None:
         for out in self._out.values():

@@ -1,7 +1,7 @@
 """The scheduler of a pipeline that goes by windows.
 
-A batch's rows go to the homes of their windows, as a Cached's do. Where the maps on them are heavy and the
-pool is larger than those homes, the items are first fetched from there, and the batch is then cut like any
+A batch's rows go to the homes of their windows, as a Cached's do. Where the maps on them are heavy and those
+homes are few or unevenly loaded, the items are first fetched from there, and the batch is then cut like any
 other.
 """
 
@@ -29,7 +29,7 @@ from stoker_protocol.ring.allocator import Allocator
 # Fetching an item costs about this much, and so much more for each of its bytes.
 _FETCH_SECONDS, _FETCH_SECONDS_A_BYTE = 1e-4, 5e-9
 _WORTH_FETCHING = 3  # times that cost, in its maps
-_LARGER_POOL = 1.5
+_ROWS_FETCHED_AHEAD = 8  # for each executor
 _HOMED_DEPTH = 4
 
 
@@ -131,16 +131,20 @@ class PipelineScheduler(Scheduler):
         upcoming, planner = self._upcoming, self._planner
         if planner is None or not self._homes.settled:
             return None
-        room = self.forecast.window - len(self._batches) - len(self._untaken)
-        while (not upcoming or (upcoming[0].fetches and len(upcoming) < room)) and (
-            planned := planner.next()
-        ):
+        while (not upcoming or self._may_fetch_ahead()) and (planned := planner.next()):
             upcoming.append(planned)
             if planned.span and self._is_worth_fetching(planner, planned):
-                self._fetch(planned, self._number + len(upcoming) - 1)
+                self._fetch(planned)
         if not upcoming or upcoming[0].fetches:
             return None
         return Entry(upcoming[0].span, upcoming[0].after, upcoming[0].repeated)
+
+    def _may_fetch_ahead(self) -> bool:
+        """Enough to cover the time that a fetch takes, since what it brings is held in this process."""
+        last, ahead = self._upcoming[-1], len(self._upcoming)
+        room = self.forecast.window - len(self._batches) - len(self._untaken)
+        few = ahead < 2 or ahead * len(last.picks) < _ROWS_FETCHED_AHEAD * self.forecast.workers
+        return bool(last.fetches or last.given) and few and ahead < room
 
     def _listed(self, done: Done) -> None:
         if isinstance(done.finding, Listing):
@@ -180,10 +184,12 @@ class PipelineScheduler(Scheduler):
             made
         )
         has_maps = any(self._shape.sources[asked.window.source].has_item_steps for asked, _ in planned.picks)
-        heavy = has_maps and self.forecast.mean_row_seconds > _WORTH_FETCHING * cost
-        return heavy and len(self._homes.names) >= _LARGER_POOL * planner.spread_of(planned.picks)
+        seconds = self.forecast.mean_row_seconds
+        if not has_maps or seconds <= _WORTH_FETCHING * cost:
+            return False
+        return planner.busiest_share(planned.picks) * len(self._homes.names) > 1 + cost / seconds
 
-    def _fetch(self, planned: Planned, number: int) -> None:
+    def _fetch(self, planned: Planned) -> None:
         def fetched(done: Done) -> None:
             """After a fault, the batch's own tasks meet it again."""
             planned.fetches -= 1
@@ -192,9 +198,7 @@ class PipelineScheduler(Scheduler):
         for home, rows in self._rows_by_home(planned).items():
             if rows := [row for row in rows if planned.picks[row][0].window.key]:
                 planned.fetches += 1
-                self._chores.fetch(
-                    replace(self._items(planned, rows, home), fetch=True), number, home, fetched
-                )
+                self._chores.fetch(replace(self._items(planned, rows, home), fetch=True), home, fetched)
 
     def _items(self, planned: Planned, rows: "range | list[int] | tuple[int, ...]", home: str) -> Items:
         assert planned.span

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from stoker.receiver.messages import Cursor, Settings, SourcePlace
@@ -110,12 +110,16 @@ class Planner:
                 source.spare_windows = source.rounds.width + math.ceil(self._spare_windows(source, share))
                 source.ask_for(0)
 
-    def spread_of(self, picks: list[tuple[Asked, int]]) -> int:
-        """The homes that serve while these items' sources stay in their rounds."""
-        sources = {asked.window.source for asked, _ in picks}
-        return len(
-            {each.home for number in sources for each in self._sources[number].rounds.rounds[0].windows}
-        )
+    def busiest_share(self, picks: list[tuple[Asked, int]]) -> float:
+        """Of items like these, on one home, while their sources stay in their rounds."""
+        shares: defaultdict[str, float] = defaultdict(float)
+        for number, rows in Counter([asked.window.source for asked, _ in picks]).items():
+            current = self._sources[number].rounds.rounds[0]
+            for each in current.windows:
+                shares[each.home] += (
+                    rows / len(picks) * each.made.items / max(1, current.items) if each.made else 0
+                )
+        return max(shares.values(), default=1.0)
 
     def _spare_windows(self, source: SourceCursor, share: float) -> float:
         """Enough to keep the source's share of the executors busy, as far as they are needed and fit."""
