@@ -3,6 +3,8 @@
 import itertools
 import math
 import os
+import subprocess
+import sys
 import time
 from collections import Counter
 
@@ -131,3 +133,17 @@ def test_a_key_does_not_vouch_for_the_steps(load, change):
         next(iter(load(change(start), None, key="one")))["tokens"].tolist()
         == next(iter(change(start)))["tokens"].tolist()
     )
+
+
+@pytest.mark.long
+def test_more_windows_than_descriptors_are_slow_and_right():
+    code = """
+import resource, stoker
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+pipeline = stoker.Pipeline(range(1200)).filter(lambda _: True).windows(records=2, per_round=300)
+with stoker.Loader(pipeline, 16, shuffle=True, workers=2) as loader:
+    assert sorted(number for batch in loader for number in batch.tolist()) == list(range(1200))
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=50)
+    assert result.returncode == 0, result.stderr
+    assert "Raise `ulimit -n`" in result.stderr

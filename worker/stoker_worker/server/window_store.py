@@ -7,6 +7,7 @@ store: a task that finds a window missing makes it again. It only waits if anoth
 import logging
 import math
 import os
+import resource
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -21,8 +22,13 @@ from stoker_protocol.messages.windows import Chore, Items, Known, Lease, Locator
 # A run's first windows stay this long for ranks that have not come yet.
 _LATE_RANK_SECONDS = 30.0
 _ENTRY_BYTES = 16 << 10  # counted for each window, beside its own: it takes a descriptor too
+_MOST_ENTRIES = 1 << 15  # each is a mapping in an executor
 _REMEMBERED = 4096
 _MOST_KNOWN = 64  # windows in one answer
+_TOO_MANY = (
+    "it needs more than the {:,} windows that can be open at once, so they are dropped and made again, which "
+    "is very slow. Raise `ulimit -n`, or lower .windows(per_round=...)"
+)
 _CRAMPED = (
     "its windows do not fit into {:,} MiB, so they are dropped and made again, which is very slow. Raise the "
     "loader's `memory` and a worker's --memory, or make windows smaller with .windows()"
@@ -70,6 +76,7 @@ class WindowStore:
         self.leases: dict[int, Lease] = {}  # by feed
         self._memory = memory
         self._limit = 0
+        self._most_entries = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, _MOST_ENTRIES)
         self._run, self._tell, self._dropped, self._clock = run, tell, dropped, clock
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # the one used last comes last
         self._making: dict[bytes, list[Task]] = {}  # the task that does, and those that wait for it
@@ -228,14 +235,17 @@ class WindowStore:
         for key in [key for key, entry in self._entries.items() if not entry.users and self._is_spent(entry)]:
             self._drop(key)
 
+    def _fits(self) -> bool:
+        return self.size <= self._limit and len(self._entries) <= self._most_entries
+
     def _make_room(self) -> None:
         """First go those that nobody here waits for. Running tasks may exceed the limit: credit bounds
         them."""
-        if self.size <= (limit := self._limit):
+        if self._fits():
             return
         needed = {key for keys in self._running.values() for key in keys}
         for key, entry in sorted(self._entries.items(), key=lambda each: bool(each[1].users)):
-            if self.size > limit and key not in needed:
+            if not self._fits() and key not in needed:
                 self._drop(key)
                 if entry.users:
                     self._squeezed_out[key] = None
@@ -245,7 +255,9 @@ class WindowStore:
     def _warn_if_squeezed_out(self, feed: int, key: bytes) -> None:
         if key in self._squeezed_out and feed not in self._warned:
             self._warned.add(feed)
-            self._tell(feed, Notice(logging.WARNING, _CRAMPED.format(self._limit >> 20)))
+            by_count = len(self._entries) >= self._most_entries
+            text = _TOO_MANY.format(self._most_entries) if by_count else _CRAMPED.format(self._limit >> 20)
+            self._tell(feed, Notice(logging.WARNING, text))
 
     def _drop(self, key: bytes) -> None:
         if entry := self._entries.pop(key, None):
