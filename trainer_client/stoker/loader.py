@@ -53,6 +53,7 @@ class Loader:
         on_error: For exceptions from the callback: "raise", "skip" or "replace".
         max_errors: Samples that one pass over the source may skip or replace.
         share: Compute each batch once for all loaders with the same job, seed and batch size.
+        priority: Weighs its share of busy workers against other loaders', from 0.01 to 100.
     """
 
     def __init__(
@@ -84,6 +85,7 @@ class Loader:
         on_error: Literal["raise", "skip", "replace"] = "raise",
         max_errors: int = 100,
         share: bool = False,
+        priority: float = 1,
     ) -> None:
         given = {argument: value for argument, value in locals().items() if argument != "self"}
         self._reader = Reader(checked(types.SimpleNamespace(**given)))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from stoker_protocol.limits import MAX_BATCH_BYTES
+from stoker_protocol.limits import MAX_BATCH_BYTES, MAX_PRIORITY, MIN_PRIORITY
 from stoker_protocol.messages.record import Record
 from stoker_protocol.messages.tasks import Done, Manifest, Report, Reuse, Task
 
@@ -114,6 +114,8 @@ class Loader(Record):
     name: str
     id: int | None = None  # within its trainer; None for a feed that only warms a job
     rank: int | None = None
+    run: str = ""  # the same for all ranks of one training run; release 0.1 does not say
+    priority: Annotated[float, Meta(ge=MIN_PRIORITY, le=MAX_PRIORITY)] = 1.0
 
 
 class Open(Record):

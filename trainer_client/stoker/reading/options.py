@@ -1,6 +1,7 @@
 """Checks a Loader's arguments, and fills in the automatic ones."""
 
 import math
+import numbers
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -18,11 +19,12 @@ from stoker_protocol import arguments, sources
 from stoker_protocol.adapting import Adapter
 from stoker_protocol.arguments import show
 from stoker_protocol.inspection import traits
-from stoker_protocol.limits import MAX_BATCH_SIZE, MAX_WORKERS
+from stoker_protocol.limits import MAX_BATCH_SIZE, MAX_PRIORITY, MAX_WORKERS, MIN_PRIORITY
 from stoker_protocol.messages.orders import Recipe
+from stoker_protocol.printable import label
 from stoker_protocol.shipping.job_offer import variables_for
 from stoker_protocol.steps.description import goes_by_windows, plan_of
-from stoker_protocol.system import launchers, machine
+from stoker_protocol.system import launchers, machine, run_name
 
 _MAX_DEFAULT_MEMORY = 4 << 30
 _Value = TypeVar("_Value")
@@ -62,6 +64,7 @@ class Options:
     on_error: str
     max_errors: int
     share: bool
+    priority: float
 
     @property
     def rank(self) -> int:
@@ -101,6 +104,8 @@ class Options:
             windowed=goes_by_windows(self.source),
             inline=self.inline,
             max_errors=self.max_errors,
+            run_name=label(run_name.of_this_process()),
+            priority=self.priority,
             variables=variables_for(self.source) if compared else {},
         )
 
@@ -200,6 +205,7 @@ def checked(given: Any) -> Options:
         on_error=arguments.choice("on_error", given.on_error, ("raise", "skip", "replace")),
         max_errors=arguments.integer("max_errors", given.max_errors, 0),
         share=share,
+        priority=_priority(given.priority),
     )
     return _with_fitting_samplers(options)
 
@@ -244,3 +250,11 @@ def _cluster(cluster: Any) -> ClusterOptions | None:
     if cluster is not None:
         return options_of("cluster", cluster)
     return options_of("STOKER_ADDRESS", address) if (address := os.environ.get("STOKER_ADDRESS")) else None
+
+
+def _priority(priority: Any) -> float:
+    if isinstance(priority, bool) or not isinstance(priority, numbers.Real):
+        raise TypeError(f"priority must be a number, not {arguments.show(priority)}")
+    if not MIN_PRIORITY <= float(priority) <= MAX_PRIORITY:
+        raise ValueError(f"priority must be from {MIN_PRIORITY} to {MAX_PRIORITY}, not {priority}")
+    return float(priority)

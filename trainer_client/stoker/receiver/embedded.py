@@ -24,7 +24,13 @@ class EmbeddedWorker:
     def open(self, report: Callable[[Report, list[int]], None]) -> None:
         feed, settings = self._intake.feed, self._intake.settings
         self._server.open_feed(
-            feed, self._job, self._ring_fd, settings.workers, settings.sample_timeout, report
+            feed,
+            self._job,
+            self._ring_fd,
+            settings.workers,
+            settings.sample_timeout,
+            report,
+            priority=settings.priority,
         )
 
     def advance(self) -> None:

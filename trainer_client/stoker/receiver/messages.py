@@ -40,6 +40,8 @@ class Settings(Record):
     windowed: bool = False  # a pipeline that goes by windows, as far as the trainer can see
     inline: bool = False
     max_errors: int = 0
+    run_name: str = ""
+    priority: float = 1.0
 
     @property
     def first_window(self) -> int:

@@ -35,6 +35,7 @@ class _Feed:
     timeout: float | None
     report: Callable[[Report, list[int]], None]
     owner: Hashable
+    priority: float
     shared: SharedTasks | None = None  # once it has shared a task
     store: WindowStore | None = None  # once it has asked for a window
 
@@ -96,9 +97,10 @@ class Server:
         timeout: float | None,
         report: Callable[[Report, list[int]], None],
         owner: Hashable = None,
+        priority: float = 1.0,
     ) -> None:
-        """Owners get equal shares of the executors' time. A feed without one is its own."""
-        self._feeds[feed] = _Feed(job, ring, workers, timeout, report, owner)
+        """Owners share the executors' time by their feeds' priorities. A feed without one is its own."""
+        self._feeds[feed] = _Feed(job, ring, workers, timeout, report, owner, priority)
         self._join(feed)
 
     def close_feed(self, feed: int) -> None:
@@ -273,14 +275,21 @@ class Server:
             shared.join(feed, Sharer(entry.ring, entry.timeout, entry.report))
             report = functools.partial(shared.ended, feed)
             self.open_feed(
-                ~feed, entry.job, shared.view.fd, entry.workers, entry.timeout, report, entry.owner
+                ~feed,
+                entry.job,
+                shared.view.fd,
+                entry.workers,
+                entry.timeout,
+                report,
+                entry.owner,
+                entry.priority,
             )
         return entry.shared
 
     def _join(self, feed: int) -> None:
         entry = self._feeds[feed]
         processes = self._jobs[entry.job]
-        self._queue.add_feed(feed, processes, entry.workers, entry.owner)
+        self._queue.add_feed(feed, processes, entry.workers, entry.owner, entry.priority)
         for report in (*processes.notices, processes.verdict):
             if report is not None and feed in self._feeds:
                 entry.report(report, [])

@@ -1,7 +1,7 @@
 """Which executor runs which task next. A pure state machine: events in, assignments out, no clock of its own.
 
-Each feed has a queue of tasks, oldest batch first. The owner that has used the least executor time goes
-first.
+Each feed has a queue of tasks, oldest batch first. The owner that has used the least executor time, divided
+by its priority, goes first.
 
 That alone would make a trainer's share depend on how crowded the workers of its subset are. So its time on
 other workers counts too, as its tasks tell it, and so does what its older tasks will add before this one is
@@ -57,6 +57,7 @@ class _FeedQueue:
     running: list[_Executor] = field(default_factory=list)
     streams: dict[int, _Executor] = field(default_factory=dict)
     owner: Hashable = None
+    priority: float = 1.0  # its clocks run so many times slower
     run: int | None = None  # of a pipeline, whose ranks share their windows
     spent: float = 0.0  # its clock: by it anywhere, and while it had work by its owner's other queues
     own: float = 0.0  # by it alone, which decides among the queues of one owner
@@ -76,7 +77,7 @@ class _FeedQueue:
         """Its clock, with the work that is still ahead of its first task on other workers."""
         task = self.waiting[0][2]
         left = (task.had or 0.0) + task.ahead * _AHEAD_SHARE - self.had
-        return self.spent + left if left > 0 else self.spent
+        return self.spent + left / self.priority if left > 0 else self.spent
 
     def forgive(self, lead: float) -> None:
         """Time on this worker is never forgiven."""
@@ -101,8 +102,10 @@ class FairQueue:
         self._served = 0.0  # executors' seconds, in all
         self._moved_at: float | None = None  # when a queue last had a chance; None for just now
 
-    def add_feed(self, feed: int, job: Hashable, limit: int, owner: Hashable = None) -> None:
-        self._queues[feed] = _FeedQueue(job, limit, owner=owner)
+    def add_feed(
+        self, feed: int, job: Hashable, limit: int, owner: Hashable = None, priority: float = 1.0
+    ) -> None:
+        self._queues[feed] = _FeedQueue(job, limit, owner=owner, priority=priority)
         self._owned.setdefault(owner, []).append(self._queues[feed])
         self._budget = max(self._budget, limit)
 
@@ -148,7 +151,10 @@ class FairQueue:
         if isinstance(task.order, Chore) and task.order.lease.world > 1:
             queue.run = task.order.lease.run
         self._count_elsewhere(queue, task)
-        queue.cost, queue.out = task.seconds or queue.cost, task.ahead * _AHEAD_SHARE or queue.out
+        queue.cost, queue.out = (
+            task.seconds or queue.cost,
+            task.ahead * _AHEAD_SHARE / queue.priority or queue.out,
+        )
         if new or (len(self._running()) < self._budget and not any(o.waiting for o in self._queues.values())):
             queue.spent = self._clock  # what nobody else wanted is no debt
         # Time spent idle is no credit, beyond what a trainer can fall behind by chance.
@@ -179,9 +185,9 @@ class FairQueue:
             if isinstance(task.order, Chore):  # one rank asks for it, and all share it
                 seconds /= max(1, task.order.lease.world)
             for each in self._with_siblings(queue):
-                each.spent += seconds
+                each.spent += seconds / queue.priority
             queue.had += seconds
-            queue.own += seconds
+            queue.own += seconds / queue.priority
             if not executor.tasks:
                 queue.running.remove(executor)
                 if not queue.excused:
@@ -284,8 +290,8 @@ class FairQueue:
         if (gained := (task.had or 0.0) - queue.had) > 0:
             queue.had += gained
             for each in self._with_siblings(queue) if known else ():
-                each.spent += gained
-                each.elsewhere += gained
+                each.spent += gained / queue.priority
+                each.elsewhere += gained / queue.priority
 
     def _in_order(self, queues: list[_FeedQueue]) -> list[tuple[float, _FeedQueue]]:
         """Each with its owner's place in the line. A pipeline's ranks have one place, in which the oldest

@@ -52,10 +52,12 @@ class RemoteFeed:
         self._result_ring = peer.data_sender and ResultRing(
             opened.feed, peer.budget, peer.data_sender, self._submit, self._tell
         )
+        loader = opened.loader or wire.Loader(opened.manifest.name)
+        self.priority = loader.priority
         self._job = jobs.join(opened.manifest, opened.max_age, self)
         fd = self._result_ring.view.fd if self._result_ring else -1 if ring is None else ring
-        server.open_feed(self.id, self._job.id, fd, executors, opened.sample_timeout, self._report, id(peer))
-        loader = opened.loader or wire.Loader(opened.manifest.name)
+        timeout = opened.sample_timeout
+        server.open_feed(self.id, self._job.id, fd, executors, timeout, self._report, id(peer), self.priority)
         self.account = peer.usage.open(self.id, peer.trainer, loader)
 
     def shipped(self, fd: int, env: dict[str, str]) -> None:

@@ -337,7 +337,13 @@ class Fleet:
     def _open_feed(self, worker: RemoteWorker) -> int:
         max_age = None if self._refreshed_at is None else time.monotonic() - self._refreshed_at
         settings = self._settings
-        loader = wire.Loader(label(settings.name), self._intake.feed, settings.recipe.rank)
+        loader = wire.Loader(
+            label(settings.name),
+            self._intake.feed,
+            settings.recipe.rank,
+            settings.run_name,
+            settings.priority,
+        )
         return worker.open_feed(self, max_age, settings.sample_timeout, self._ring.fd, loader)
 
     def _report_waiting(self) -> None:
