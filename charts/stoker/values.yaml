@@ -16,8 +16,17 @@ command: [dumb-init, --single-child, --, stoker]
 # The image's own if empty. Relative paths start here, and `preload` finds modules here.
 workingDir: ""
 
-# Worker pods. Not used with autoscaling.
+# Worker pods. Not used with autoscaling or perNode.
 replicaCount: 2
+
+# One worker on each node that `nodeSelector`, `affinity` and `tolerations` allow. Trainers on that node reach it
+# over ipc://, through a hostPath volume, which the `baseline` Pod Security level forbids.
+perNode:
+  enabled: false
+  # The node's folder for the socket. If empty: /run/stoker/NAMESPACE/NAME.
+  hostPath: ""
+  # Nodes that are upgraded at once, as a number or a percentage. Their trainers wait for the new worker.
+  maxUnavailable: 1
 
 # Jobs that each pod sets up before it is ready, and keeps, as "module:name".
 preload: []
@@ -31,10 +40,20 @@ resources:
   limits:
     memory: 4Gi
 
+# The size limit of the emptyDir at /tmp, such as 10Gi, past which Kubernetes evicts the pod. Shipped code and
+# packages then keep to `worker.diskPercent` of it. If you mount your own volume there, give its size.
+# It needs an image of Stoker 0.2 or later.
+tmpSizeLimit: ""
+
 worker:
   # 0 follows `resources`. Callbacks that wait for storage want more executors than CPUs.
   executors: 0
   memoryPercent: 80
+  # Of `tmpSizeLimit`. The rest is for the files that jobs write.
+  diskPercent: 50
+  # Trainers may send the packages that the image lacks. `false` needs an image of Stoker 0.2 or later. Older ones
+  # take no packages anyway.
+  shippedPackages: true
   # How long a job that is neither used nor preloaded stays warm.
   idleSeconds: 21600
   # "::" in an IPv6 cluster.
@@ -47,6 +66,16 @@ ports:
   data: 7071
   # /metrics, /healthz and /readyz.
   metrics: 7072
+
+# It is always headless, since a trainer dials each pod by the pod's own address.
+service:
+  labels: {}
+  annotations: {}
+  # As in a Service. In a dual-stack cluster, trainers use IPv4 if the Service has it.
+  ipFamilyPolicy: ""
+  ipFamilies: []
+  # For `extraContainers`. Each is as in a Service: {name: proxy, port: 9090}.
+  extraPorts: []
 
 # For UCX over RDMA, with the image of docker/rdma: see docs/transports.md.
 rdma:
@@ -74,12 +103,18 @@ rbac:
   # Bind only these, in place of all service accounts of those namespaces.
   # Each is as in a RoleBinding: {kind: ServiceAccount, name: trainer, namespace: vision}.
   subjects: []
+  # Who may use the pool from outside the cluster, such as {kind: Group, name: vision}. They may read the token,
+  # and forward ports to every pod of this namespace: see docs/dev-box.md.
+  devBoxSubjects: []
 
 networkPolicy:
   enabled: true
   # NetworkPolicy peers that may reach the control and data ports too, such as an ipBlock for trainers on the
   # host network.
   extraFrom: []
+  # Further ports that the trainers may reach, such as a service mesh's: {port: 15008} for Istio's ambient mode.
+  # Each is as in a NetworkPolicy, and may have `protocol` and `endPort`.
+  extraPorts: []
   # Peers that may scrape the metrics port: by default any pod. An empty list admits nobody.
   metricsFrom:
     - namespaceSelector: {}
@@ -94,11 +129,14 @@ serviceAccount:
   automountToken: false
 
 # As in a container or a pod. A mount at /tmp or /home/stoker takes the place of the chart's emptyDir.
+# NVIDIA_VISIBLE_DEVICES is "void", unless `env` sets it or `resources` asks for NVIDIA's GPUs.
 env: []
 envFrom: []
 volumes: []
 volumeMounts: []
 initContainers: []
+# Containers beside the worker.
+extraContainers: []
 
 # Both pass the `restricted` Pod Security level. There is no fsGroup, which would chown a mounted data set.
 podSecurityContext:
@@ -156,6 +194,11 @@ nodeSelector: {}
 affinity: {}
 tolerations: []
 priorityClassName: ""
+runtimeClassName: ""
+schedulerName: ""
+# Workers then listen on their nodes' addresses, so a node holds only one, and NetworkPolicy does not guard them.
+# The `baseline` Pod Security level forbids it.
+hostNetwork: false
 
 podLabels: {}
 podAnnotations: {}
@@ -185,6 +228,12 @@ autoscaling:
     targetUtilization: 80
     # For a Prometheus that wants credentials: {name: ..., kind: TriggerAuthentication}.
     authenticationRef: {}
+    # What that holds, in KEDA's words, such as "basic" or "tls,bearer". Empty if it is a pod identity.
+    authModes: bearer
+    # For a cloud's Prometheus, in place of those two. As in a TriggerAuthentication: {provider: azure-workload}.
+    podIdentity: {}
+    # More settings of KEDA's Prometheus trigger, such as {awsRegion: eu-west-1}.
+    extraMetadata: {}
 
 monitoring:
   # These two need the Prometheus Operator. `labels` are what its Prometheus selects them by.

@@ -17,6 +17,8 @@ from stoker_protocol.net import addresses
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts/stoker"
 EVERYTHING = yaml.safe_load(Path(__file__).with_name("everything.yaml").read_text())
+NO_GPUS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+DISPOSABLE = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 
 
 def run(program, *arguments, stdin=""):
@@ -31,14 +33,18 @@ def template(values, release="stoker"):
 
 
 def render(release="stoker", **values):
-    """The objects by their kind."""
-    result = template(json.dumps(values), release)
+    return objects_in(template(json.dumps(values), release))
+
+
+def objects_in(result):
+    """By their kind. Those for dev boxes are DevBoxRole and DevBoxRoleBinding."""
     assert result.returncode == 0, result.stderr
-    return {each["kind"]: each for each in yaml.load_all(result.stdout, yaml.SafeLoader) if each}
+    found = filter(None, yaml.load_all(result.stdout, yaml.SafeLoader))
+    return {"DevBox" * each["metadata"]["name"].endswith("-dev-box") + each["kind"]: each for each in found}
 
 
 def pod_of(objects):
-    spec = objects["Deployment"]["spec"]["template"]["spec"]
+    spec = (objects.get("Deployment") or objects["DaemonSet"])["spec"]["template"]["spec"]
     return spec, spec["containers"][0]
 
 
@@ -53,6 +59,7 @@ def flags_of(objects):
     [
         "charts/stoker/values.yaml",
         "charts/stoker/values-kube-prometheus-stack.yaml",
+        "charts/stoker/values-trial.yaml",
         "examples/kubernetes/values.yaml",
         "tests/chart/everything.yaml",
     ],
@@ -95,16 +102,18 @@ def test_no_token_comes_in_through_env_from():
 def test_the_test_pod_starts_as_the_workers_do():
     env = [{"name": "HOME", "value": "/home/ml"}, {"name": "PYTHONPATH", "value": "/src"}]
     pod = render(env=env, podAnnotations={"inject": "false"}, image={"repository": "registry:5000/a"})["Pod"]
-    assert pod["spec"]["containers"][0]["env"][1:] == env
+    assert pod["spec"]["containers"][0]["env"][1:] == [NO_GPUS, *env]
     assert pod["metadata"]["annotations"].keys() == {"inject", "helm.sh/hook", "helm.sh/hook-delete-policy"}
 
 
 def test_values_reach_the_pod_as_they_were_written():
     objects = render(**EVERYTHING)
     pod, container = pod_of(objects)
-    for name in ("imagePullSecrets", "nodeSelector", "affinity", "tolerations", "priorityClassName"):
+    placement = "nodeSelector", "affinity", "tolerations", "priorityClassName"
+    for name in ("imagePullSecrets", "runtimeClassName", "schedulerName", *placement):
         assert pod[name] == objects["Pod"]["spec"][name] == EVERYTHING[name]
     assert pod["initContainers"] == EVERYTHING["initContainers"]
+    assert pod["containers"][1:] == EVERYTHING["extraContainers"]
     assert pod["securityContext"]["supplementalGroups"] == [1000680000]
     for name in ("envFrom", "workingDir"):
         assert container[name] == EVERYTHING[name]
@@ -113,7 +122,8 @@ def test_values_reach_the_pod_as_they_were_written():
     assert container["image"] == f"training@{EVERYTHING['image']['digest']}"
     assert container["readinessProbe"]["periodSeconds"] == 7
     metadata = objects["Deployment"]["spec"]["template"]["metadata"]
-    assert (metadata["labels"]["team"], metadata["annotations"]) == ("007", EVERYTHING["podAnnotations"])
+    assert metadata["labels"]["team"] == "007"
+    assert metadata["annotations"] == EVERYTHING["podAnnotations"] | {DISPOSABLE: "fast,stoker-home"}
     assert {each["metadata"]["labels"]["cost-center"] for each in objects.values()} == {"1e3"}
     account = objects["ServiceAccount"]["metadata"]
     assert pod["serviceAccountName"] == account["name"] == "reader"
@@ -149,6 +159,10 @@ def test_resources_size_the_pool(values, executors, memory):
     assert (flags.executors, flags.memory) == (executors, memory)
 
 
+def keda(**values):
+    return {"enabled": True, "keda": {"enabled": True, "prometheusAddress": "http://p", **values}}
+
+
 def test_the_autoscaler_owns_the_replicas():
     assert render()["Deployment"]["spec"]["replicas"] == 2
     assert "HorizontalPodAutoscaler" not in render()
@@ -156,11 +170,23 @@ def test_the_autoscaler_owns_the_replicas():
     spec = objects["HorizontalPodAutoscaler"]["spec"]
     assert (spec["minReplicas"], spec["maxReplicas"], spec["scaleTargetRef"]["name"]) == (3, 9, "stoker")
     assert "replicas" not in objects["Deployment"]["spec"]
-    objects = render(
-        autoscaling={"enabled": True, "keda": {"enabled": True, "prometheusAddress": "http://p"}}
-    )
+    objects = render(autoscaling=keda())
     assert "HorizontalPodAutoscaler" not in objects
     assert "replicas" not in objects["Deployment"]["spec"]
+
+
+def test_a_pod_identity_comes_without_a_mode():
+    def trigger(objects):
+        return objects["ScaledObject"]["spec"]["triggers"][0]
+
+    objects = render(autoscaling=keda(podIdentity={"provider": "aws"}, extraMetadata={"awsRegion": "1"}))
+    identity = objects["TriggerAuthentication"]
+    assert identity["spec"] == {"podIdentity": {"provider": "aws"}}
+    assert trigger(objects)["authenticationRef"] == {"name": identity["metadata"]["name"]}
+    assert trigger(objects)["metadata"]["awsRegion"] == "1"
+    own = trigger(render(autoscaling=keda(authenticationRef={"name": "ours"}, authModes="")))
+    assert own["authenticationRef"] == {"name": "ours"}
+    assert "authModes" not in trigger(objects)["metadata"] | own["metadata"]
 
 
 def test_who_is_let_in():
@@ -168,7 +194,7 @@ def test_who_is_let_in():
     namespaces, *others = trainers["from"]
     assert namespaces["namespaceSelector"]["matchExpressions"][0]["values"] == ["ml", "vision", "2024"]
     assert (trainers["ports"], others) == (
-        [{"port": 7070}, {"port": 7071}],
+        [{"port": 7070}, {"port": 7071}, *EVERYTHING["networkPolicy"]["extraPorts"]],
         EVERYTHING["networkPolicy"]["extraFrom"],
     )
     assert scrapers == {"ports": [{"port": 7072}], "from": EVERYTHING["networkPolicy"]["metricsFrom"]}
@@ -178,6 +204,80 @@ def test_who_is_let_in():
     assert len(objects["NetworkPolicy"]["spec"]["ingress"]) == 1
     groups = [subject["name"] for subject in objects["RoleBinding"]["subjects"]]
     assert groups == ["system:serviceaccounts:ml", "system:serviceaccounts:vision"]
+
+
+def test_dev_boxes_get_the_way_in_and_one_secret():
+    assert "DevBoxRole" not in render()
+    objects = render(**EVERYTHING)
+    role, binding = objects["DevBoxRole"], objects["DevBoxRoleBinding"]
+    assert binding["roleRef"]["name"] == role["metadata"]["name"]
+    assert binding["subjects"] == EVERYTHING["rbac"]["devBoxSubjects"]
+    assert [(*rule["resources"], rule.get("resourceNames"), rule["verbs"]) for rule in role["rules"]] == [
+        ("endpointslices", None, ["list", "watch"]),
+        ("services", ["stoker"], ["get"]),
+        ("secrets", ["123"], ["get"]),
+        ("pods/portforward", None, ["get", "create"]),
+    ]
+
+
+def test_the_service_names_the_token_and_takes_its_settings():
+    def token(secret, key):
+        return {"stoker.dev/token-secret": secret, "stoker.dev/token-key": key}
+
+    assert render()["Service"]["metadata"]["annotations"] == token("stoker", "token")
+    service, given = render(**EVERYTHING)["Service"], EVERYTHING["service"]
+    assert service["metadata"]["annotations"] == token("123", "true") | given["annotations"]
+    assert service["metadata"]["labels"]["tier"] == "1"
+    spec = service["spec"]
+    assert (spec["clusterIP"], spec["ipFamilyPolicy"], spec["ipFamilies"]) == (
+        "None",
+        "PreferDualStack",
+        ["IPv4"],
+    )
+    assert spec["ports"][3:] == given["extraPorts"]
+
+
+def test_workers_get_no_gpu_unless_they_ask_for_one():
+    def settings(**values):
+        return [
+            each["value"] for each in pod_of(render(**values))[1]["env"] if each["name"] == NO_GPUS["name"]
+        ]
+
+    assert settings() == ["void"]
+    assert settings(env=[NO_GPUS | {"value": "0"}]) == ["0"]
+    assert settings(resources={"limits": {"nvidia.com/gpu": 1}}) == []
+
+
+def test_the_trial_leaves_room_on_two_cores_and_keeps_shipped_files_below_the_limit():
+    objects = render(**yaml.safe_load((CHART / "values-trial.yaml").read_text()))
+    pod, container = pod_of(objects)
+    pods = objects["Deployment"]["spec"]["replicas"] + 1  # in an upgrade
+    assert pods * int(container["resources"]["requests"]["cpu"].removesuffix("m")) <= 700
+    assert {"name": "stoker-tmp", "emptyDir": {"sizeLimit": "2Gi"}} in pod["volumes"]
+    assert flags_of(objects).disk == 1 << 30
+
+
+def test_shipped_packages_are_turned_off():
+    assert "--no-shipped-packages" in pod_of(render(**EVERYTHING))[1]["args"]
+    assert "--no-shipped-packages" not in pod_of(render())[1]["args"]
+
+
+def test_each_node_gets_a_worker_with_a_socket():
+    objects = render(perNode={"enabled": True}, hostNetwork=True, securityContext={"runAsUser": 1000680000})
+    assert not {"Deployment", "PodDisruptionBudget"} & objects.keys()
+    spec = objects["DaemonSet"]["spec"]
+    assert spec["updateStrategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    assert objects["Service"]["spec"]["selector"] == spec["selector"]["matchLabels"]
+    assert flags_of(objects).listen == ["tcp://0.0.0.0:7070", "ipc:///run/stoker/socket"]
+
+    pod, container = pod_of(objects)
+    (owner,) = pod["initContainers"]
+    assert owner["command"] == ["chown", "1000680000", "/run/stoker"]
+    mount = {"name": "stoker-socket", "mountPath": "/run/stoker"}
+    assert mount in owner["volumeMounts"] and mount in container["volumeMounts"]
+    folder = {"path": "/run/stoker/ml/stoker", "type": "DirectoryOrCreate"}
+    assert {"name": "stoker-socket", "hostPath": folder} in pod["volumes"]
+    assert (pod["hostNetwork"], pod["dnsPolicy"]) == (True, "ClusterFirstWithHostNet")
 
 
 def test_an_existing_secret_makes_each_render_the_same():
@@ -250,3 +350,33 @@ def test_a_wrong_value_is_refused_by_name(path, value):
     assert result.returncode != 0
     complaint = result.stderr.replace("chart(s):", "")
     assert all(key in complaint for key in path.split(".")), complaint
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"tmpSizeLimit": "2GB"}, "tmpSizeLimit"),
+        ({"tmpSizeLimit": "512m"}, "tmpSizeLimit"),
+        ({"tmpSizeLimit": "2Gi", "resources": {"limits": {"ephemeral-storage": "2G"}}}, "ephemeral-storage"),
+        ({"worker": {"diskPercent": 100}}, "diskPercent"),
+        ({"perNode": {"hostPath": "run"}}, "hostPath"),
+        ({"perNode": {"maxUnavailable": "0%"}}, "maxUnavailable"),
+        ({"perNode": {"enabled": True}, "autoscaling": {"enabled": True}}, "perNode.enabled"),
+        ({"perNode": {"enabled": True}, "podSecurityContext": {"runAsUser": None}}, "runAsUser"),
+        ({"extraContainers": [{"name": "worker", "image": "a"}]}, "extraContainers"),
+        ({"service": {"type": "LoadBalancer"}}, "type"),
+        ({"service": {"extraPorts": [{"name": "proxy", "port": 7071}]}}, "ports.data"),
+        ({"networkPolicy": {"extraPorts": [{"protocol": "TCP"}]}}, "extraPorts"),
+        ({"autoscaling": keda(), "resources": None}, "resources.requests.cpu"),
+        ({"autoscaling": keda(podIdentity={"identityId": "a"})}, "provider"),
+        (
+            {"autoscaling": keda(podIdentity={"provider": "gcp"}, authenticationRef={"name": "a"})},
+            "podIdentity",
+        ),
+        ({"autoscaling": keda(extraMetadata={"query": "up"})}, "extraMetadata"),
+    ],
+)
+def test_values_that_do_not_fit_are_refused(values, named):
+    result = template(json.dumps(values))
+    assert result.returncode != 0 and named in result.stderr, result.stderr

@@ -4,7 +4,7 @@ import json
 import tomllib
 
 import pytest
-from test_chart import ROOT, pod_of, render, run, template
+from test_chart import DISPOSABLE, ROOT, pod_of, render, run, template
 
 NETWORKS = "k8s.v1.cni.cncf.io/networks"
 RDMA = {
@@ -27,7 +27,7 @@ def test_rdma_is_added_to_what_the_workers_have():
         ("UCX_TLS", "dc"),
     ]
     annotations = objects["Deployment"]["spec"]["template"]["metadata"]["annotations"]
-    assert annotations == {"a": "b", NETWORKS: "fabric,net/second"}
+    assert annotations == {"a": "b", NETWORKS: "fabric,net/second", DISPOSABLE: "stoker-home,stoker-tmp"}
     assert "IPC_LOCK" not in str(objects["Pod"]) + str(render())
 
 

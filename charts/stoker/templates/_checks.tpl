@@ -22,6 +22,36 @@
 {{- fail (printf "resources.requests.%s is above resources.limits.%s: set both" $name $name) }}
 {{- end }}
 {{- end }}
+{{- with $values.tmpSizeLimit }}
+{{- $size := include "stoker.quantity" . | float64 }}
+{{- if lt $size 16777216.0 }}
+{{- fail "tmpSizeLimit is under 16Mi, too little for shipped code: is its unit Mi or Gi?" }}
+{{- end }}
+{{- if gt $size (dig "limits" "ephemeral-storage" . $resources | include "stoker.quantity" | float64) }}
+{{- fail "tmpSizeLimit is above resources.limits.ephemeral-storage, at which the pod would be evicted first" }}
+{{- end }}
+{{- end }}
+{{- if include "stoker.perNode" . }}
+{{- if $values.autoscaling.enabled }}
+{{- fail "perNode.enabled and autoscaling.enabled cannot both be set: the nodes decide the number of workers" }}
+{{- end }}
+{{- if not (include "stoker.user" .) }}
+{{- fail "perNode.enabled needs podSecurityContext.runAsUser, who is to own the socket's folder" }}
+{{- end }}
+{{- end }}
+{{- range $values.extraContainers }}
+{{- if eq (toString .name) "worker" }}
+{{- fail "extraContainers cannot have one named worker, which is the chart's own" }}
+{{- end }}
+{{- end }}
+{{- range ($values.service | default dict).extraPorts }}
+{{- $extra := . }}
+{{- range $name, $port := $values.ports }}
+{{- if or (eq $name $extra.name) (eq (int $port) (int $extra.port)) }}
+{{- fail (printf "service.extraPorts repeats the name or the number of ports.%s" $name) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- with $values.rollingUpdate }}
 {{- if and (has (toString .maxSurge) (list "0" "0%")) (has (toString .maxUnavailable) (list "0" "0%")) }}
 {{- fail "rollingUpdate.maxSurge and rollingUpdate.maxUnavailable cannot both be 0" }}
@@ -34,11 +64,15 @@
 {{- if and .enabled (gt (int .minReplicas) (int .maxReplicas)) }}
 {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" }}
 {{- end }}
-{{- if and .enabled (not .keda.enabled) (not (include "stoker.resource" (list $ "cpu"))) }}
+{{- /* 0.1 let KEDA do without, as it can under a LimitRange. So an upgrade gets a warning in the notes. */}}
+{{- if and .enabled (not (and .keda.enabled $.Release.IsUpgrade)) (not (include "stoker.resource" (list $ "cpu"))) }}
 {{- fail "autoscaling.enabled needs resources.requests.cpu, of which its target is a percentage" }}
 {{- end }}
 {{- if and .keda.enabled (not .enabled) }}
 {{- fail "autoscaling.keda.enabled needs autoscaling.enabled" }}
+{{- end }}
+{{- if and .keda.podIdentity .keda.authenticationRef }}
+{{- fail "autoscaling.keda.podIdentity and autoscaling.keda.authenticationRef cannot both be set" }}
 {{- end }}
 {{- end }}
 {{- range $name, $_ := include "stoker.selectorLabels" . | fromYaml }}

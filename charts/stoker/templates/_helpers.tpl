@@ -1,3 +1,8 @@
+{{/*
+`helm upgrade --reuse-values` passes over values.yaml. So no template may rely on the default of a value that an
+earlier release lacked.
+*/}}
+
 {{- define "stoker.name" -}}
 {{ default .Chart.Name .Values.nameOverride }}
 {{- end }}
@@ -65,7 +70,8 @@ dns://{{ include "stoker.fullname" . }}.{{ .Release.Namespace }}.svc:{{ int .Val
 {{- end }}
 
 {{- define "stoker.address" -}}
-{{- if .Values.rbac.create }}k8s://{{ .Release.Namespace }}/{{ include "stoker.fullname" . }}
+{{- if include "stoker.perNode" . }}ipc://{{ include "stoker.socketFolder" . }}/socket
+{{- else if .Values.rbac.create }}k8s://{{ .Release.Namespace }}/{{ include "stoker.fullname" . }}
 {{- else }}{{ include "stoker.dnsAddress" . }}
 {{- end }}
 {{- end }}
@@ -74,7 +80,7 @@ dns://{{ include "stoker.fullname" . }}.{{ .Release.Namespace }}.svc:{{ int .Val
 {{- define "stoker.podPlacement" -}}
 serviceAccountName: {{ include "stoker.serviceAccountName" . | quote }}
 enableServiceLinks: false
-{{- $fields := pick .Values "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" }}
+{{- $fields := pick .Values "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" "runtimeClassName" "schedulerName" }}
 {{- range $name, $value := set $fields "securityContext" .Values.podSecurityContext }}
 {{- if $value }}
 {{ dict $name $value | toYaml }}

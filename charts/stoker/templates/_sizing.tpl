@@ -26,3 +26,9 @@
 {{- divf (mulf (float64 .) $.Values.worker.memoryPercent) 100 | int64 }}
 {{- end }}
 {{- end }}
+
+{{- define "stoker.jobDisk" -}}
+{{- with .Values.tmpSizeLimit }}
+{{- divf (mulf (include "stoker.quantity" . | float64) ($.Values.worker.diskPercent | default 50)) 100 | int64 }}
+{{- end }}
+{{- end }}

@@ -4,6 +4,9 @@ apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
   {{- include "stoker.metadata" $ | nindent 2 }}
+  annotations:
+    {{- /* An upgrade to KEDA makes the ScaledObject before it deletes this, and KEDA would refuse that. */}}
+    validations.keda.sh/hpa-ownership: "false"
 spec:
   scaleTargetRef:
     apiVersion: apps/v1

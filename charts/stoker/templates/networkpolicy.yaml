@@ -12,6 +12,9 @@ spec:
     - ports:
         - port: {{ int .Values.ports.control }}
         - port: {{ int .Values.ports.data }}
+        {{- with .Values.networkPolicy.extraPorts }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       from:
         - namespaceSelector:
             matchExpressions:

@@ -1,5 +1,6 @@
 {{- with .Values.podDisruptionBudget }}
-{{- if .enabled }}
+{{- /* A drain leaves a DaemonSet's pods alone. */}}
+{{- if and .enabled (not (include "stoker.perNode" $)) }}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

@@ -1,20 +1,47 @@
 {{- with .Values.autoscaling }}
 {{- if and .enabled .keda.enabled }}
-{{- $pool := printf "{job=\"%s/%s\"}" $.Release.Namespace (include "stoker.fullname" $) }}
+{{- $name := include "stoker.fullname" $ }}
+{{- $pool := printf "{job=\"%s/%s\"}" $.Release.Namespace $name }}
+{{- $autoscaler := dict }}
+{{- with .behavior }}{{ $_ := set $autoscaler "behavior" . }}{{ end }}
+{{- /*
+The autoscaler of 0.1 lacks the annotation in hpa.yaml, so KEDA has to take it over. It is not always asked to,
+since its own autoscaler would then keep the name that the chart's needs on the way back.
+*/}}
+{{- $old := dict }}
+{{- if $.Release.IsUpgrade }}
+{{- $old = lookup "autoscaling/v2" "HorizontalPodAutoscaler" $.Release.Namespace $name | dig "metadata" dict }}
+{{- end }}
+{{- if and $old (not $old.ownerReferences) (not (dig "annotations" "validations.keda.sh/hpa-ownership" "" $old)) }}
+{{- $_ := set $autoscaler "name" $name }}
+{{- end }}
+{{- with .keda.podIdentity }}
+apiVersion: keda.sh/v1alpha1
+kind: TriggerAuthentication
+metadata:
+  {{- include "stoker.metadata" $ | nindent 2 }}
+spec:
+  podIdentity:
+    {{- toYaml . | nindent 4 }}
+---
+{{- end }}
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
   {{- include "stoker.metadata" $ | nindent 2 }}
+  {{- if $autoscaler.name }}
+  annotations:
+    scaledobject.keda.sh/transfer-hpa-ownership: "true"
+  {{- end }}
 spec:
   scaleTargetRef:
-    name: {{ include "stoker.fullname" $ | quote }}
+    name: {{ quote $name }}
   minReplicaCount: {{ int .minReplicas }}
   maxReplicaCount: {{ int .maxReplicas }}
-  {{- with .behavior }}
+  {{- with $autoscaler }}
   advanced:
     horizontalPodAutoscalerConfig:
-      behavior:
-        {{- toYaml . | nindent 8 }}
+      {{- toYaml . | nindent 6 }}
   {{- end }}
   triggers:
     - type: prometheus
@@ -28,11 +55,20 @@ spec:
         threshold: {{ int .keda.targetUtilization | quote }}
         {{- /* No data is not "no demand": keep the warm pods. */}}
         ignoreNullValues: "false"
-        {{- if .keda.authenticationRef }}
-        authModes: bearer
-      authenticationRef:
-        {{- toYaml .keda.authenticationRef | nindent 8 }}
+        {{- /* KEDA refuses a pod identity that comes with a mode. */}}
+        {{- with and .keda.authenticationRef (dig "authModes" "bearer" .keda) }}
+        authModes: {{ quote . }}
         {{- end }}
+        {{- range $key, $value := .keda.extraMetadata }}
+        {{- if has $key (list "serverAddress" "query" "threshold" "ignoreNullValues" "authModes") }}
+        {{- fail (printf "autoscaling.keda.extraMetadata cannot set %s, which the chart does" $key) }}
+        {{- end }}
+        {{ quote $key }}: {{ quote $value }}
+        {{- end }}
+      {{- with .keda.authenticationRef | default (and .keda.podIdentity (dict "name" $name)) }}
+      authenticationRef:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
     {{- /* It still scales up while Prometheus is away. */}}
     - type: cpu
       metricType: Utilization

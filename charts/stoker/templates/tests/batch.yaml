@@ -31,9 +31,15 @@ spec:
             secretKeyRef:
               name: {{ include "stoker.secretName" . | quote }}
               key: {{ include "stoker.secretKey" . | quote }}
-        {{- $home := list (dict "name" "HOME" "value" "/tmp") }}
-        {{- range .Values.env }}{{ if eq .name "HOME" }}{{ $home = list }}{{ end }}{{ end }}
-        {{- concat $home (.Values.env | default list) | toYaml | nindent 8 }}
+        {{- $env := dict "HOME" "/tmp" "NVIDIA_VISIBLE_DEVICES" "void" }}
+        {{- range .Values.env }}{{ $_ := unset $env .name }}{{ end }}
+        {{- range $name, $value := $env }}
+        - name: {{ $name }}
+          value: {{ $value }}
+        {{- end }}
+        {{- with .Values.env }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       terminationMessagePolicy: FallbackToLogsOnError
       {{- with .Values.tests.resources }}
       resources:
