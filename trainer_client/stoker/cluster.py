@@ -70,7 +70,8 @@ def connect(
     Args:
         address: `tcp://host:port[,host:port]`, `dns://name:port`, `k8s://namespace/service`, `ipc://path`
             or `node`; else `STOKER_ADDRESS`.
-        token: By default `STOKER_TOKEN`, or the content of the file `STOKER_TOKEN_FILE`.
+        token: By default `STOKER_TOKEN`, or the content of the file `STOKER_TOKEN_FILE`, or else
+            under `k8s://` the release's Secret.
         transport: How batches travel between machines; see docs/transports.md.
         encrypt: Encrypt batches too, and not only code and control.
         ship: Names of modules to send beside those that a job is seen to need.

@@ -31,6 +31,8 @@ class Service(NamedTuple):
     namespace: str
     name: str
     kubeconfig: str = ""
+    tunnel: str = "never"  # or "auto" or "always": whether pods are reached through the API server
+    only: tuple[str, ...] = ()  # if there are any, the addresses of the pods that count
 
     def __str__(self) -> str:
         return f"k8s://{self.namespace}/{self.name}"
@@ -42,16 +44,18 @@ class Service(NamedTuple):
 
     @property
     def pinned(self) -> str:
-        """The address with its kubeconfig, for a process with another environment and working directory."""
-        return f"{self}?{os.fsencode(self.kubeconfig).hex()}"
+        """The address with all the rest, for a process with another environment and working directory."""
+        return f"{self}?" + "&".join([os.fsencode(self.kubeconfig).hex(), self.tunnel, *self.only])
 
 
 def service_of(address: str) -> Service | None:
     """Of an address that `parse` accepts, or of a pinned one. None unless it is k8s://."""
     scheme, _, rest = address.strip().partition("://")
-    names, _, kubeconfig = rest.partition("?")
-    found = _SERVICE.fullmatch(names) if scheme == "k8s" else None
-    return Service(found[1], found[2], os.fsdecode(bytes.fromhex(kubeconfig))) if found else None
+    names, _, pins = rest.partition("?")
+    if not (scheme == "k8s" and (found := _SERVICE.fullmatch(names))):
+        return None
+    kubeconfig, tunnel, *only = (pins or "&never").split("&")
+    return Service(found[1], found[2], os.fsdecode(bytes.fromhex(kubeconfig)), tunnel, tuple(only))
 
 
 def shown(address: str) -> str:

@@ -16,6 +16,9 @@ CONTROL_FRAME = 256 << 10
 NOBLOCK = int(zmq.NOBLOCK)
 MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 FAILED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+# TCP keep-alive, so that no NAT or firewall forgets an idle connection: seconds until the first probe and
+# between probes, and how many may go unanswered.
+KEEP_ALIVE = 30, 10, 6
 _READS_A_TURN = 64
 
 _monitors = itertools.count()
@@ -40,6 +43,8 @@ def new_socket(context: zmq.Context[Socket], kind: int, largest_frame: int) -> S
     socket.maxmsgsize = largest_frame + 1024
     socket.reconnect_ivl = -1  # a new connection is a new session, so the dialler makes it
     socket.handshake_ivl = 10_000
+    socket.tcp_keepalive = 1
+    socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = KEEP_ALIVE
     return socket
 
 

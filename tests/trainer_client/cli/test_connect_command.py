@@ -90,7 +90,9 @@ def test_a_token_that_will_not_do(pod, token, advice):
 
 @pytest.mark.not_ucx
 def test_a_data_port_behind_a_firewall(pod, closing):
-    report = complaint(closing(Proxy(pod, data=False)).address)
+    status, report = check(closing(Proxy(pod, data=False)).address)
+    assert status == 0, report
+    assert "through the listen port" in report
     assert "data port" in report
     assert "Connection refused" in report
     assert str(pod.listening["data_port"]) in report

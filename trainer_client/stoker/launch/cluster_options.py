@@ -24,8 +24,12 @@ class ClusterOptions(NamedTuple):
 
     def only(self, workers: list[str], **settings: float) -> "ClusterOptions":
         """The same cluster with only the workers at these addresses, and with no module to ship."""
-        scheme = workers[0].partition("://")[0]
-        address = f"{scheme}://" + ",".join(worker.partition("://")[2] for worker in workers)
+        service = addresses.service_of(self.settings.address)
+        if service and service.tunnel != "never":  # a tunnel needs the pods' names
+            address = service._replace(only=tuple(workers)).pinned
+        else:
+            scheme = workers[0].partition("://")[0]
+            address = f"{scheme}://" + ",".join(worker.partition("://")[2] for worker in workers)
         return ClusterOptions(replace(self.settings, address=address, node=None, **settings), ())
 
 
@@ -64,13 +68,39 @@ def check_cluster(
     if on_node:
         worker = node_worker.to_look_at() if only_looking else node_worker.for_this_process()
         return ClusterOptions(replace(settings, node=worker), modules)
-    if scheme != "ipc" and not settings.tokens:
-        raise AuthError(
-            f"the cluster {address} needs its token: pass token=, or set STOKER_TOKEN or STOKER_TOKEN_FILE"
-        )
+    needs_token = (
+        f"the cluster {address} needs its token: pass token=, or set STOKER_TOKEN or STOKER_TOKEN_FILE"
+    )
     if service:
-        settings = replace(settings, address=service._replace(kubeconfig=_kubeconfig_for(service)).pinned)
+        try:
+            service = service._replace(kubeconfig=_kubeconfig_for(service))
+            tokens = settings.tokens or _tokens_in_secret(service)
+        except ClusterError as error:
+            if settings.tokens:
+                raise
+            raise AuthError(f"{needs_token}. It could not be taken from the release, since {error}") from None
+        service = service._replace(tunnel=_checked_tunnel(service, settings.transport))
+        settings = replace(settings, address=service.pinned, tokens=tokens)
+    if scheme != "ipc" and not settings.tokens:
+        raise AuthError(needs_token)
     return ClusterOptions(settings, modules)
+
+
+def _tokens_in_secret(service: addresses.Service) -> tuple[str, ...]:
+    from stoker.launch import release_token
+
+    return release_token.tokens_of(service)
+
+
+def _checked_tunnel(service: addresses.Service, transport: str) -> str:
+    """A pod has a route to the others, so one that it cannot reach is down, or closed to it on purpose."""
+    name = "STOKER_TUNNEL"
+    tunnel = arguments.choice(name, os.environ.get(name) or "auto", ("auto", "always", "never"))
+    if tunnel == "always" and transport == "ucx":
+        raise ValueError(
+            f'{name}=always cannot go with the transport "ucx", which passes no tunnel: use "zmq"'
+        )
+    return "never" if tunnel == "auto" and (transport == "ucx" or not service.kubeconfig) else str(tunnel)
 
 
 def _checked_transport(transport: Any, scheme: str, encrypt: bool) -> str:

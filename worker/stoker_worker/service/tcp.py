@@ -1,5 +1,9 @@
-"""The listener for trainers on other machines: a CURVE control socket, and a data socket behind tickets."""
+"""The listener for trainers on other machines: a CURVE control socket, and a data socket behind tickets.
 
+A trainer that has no way to the data socket redeems its ticket on a second connection to the control socket.
+"""
+
+import contextlib
 import hmac
 import secrets
 import socket
@@ -10,13 +14,14 @@ import zmq
 from zmq.utils import z85
 
 from stoker_protocol.messages import wire
-from stoker_protocol.net import data_threads, zmq_sockets
+from stoker_protocol.net import data_threads, tickets, zmq_sockets
 from stoker_protocol.net.addresses import Endpoint
 from stoker_protocol.net.ucx import devices
 from stoker_protocol.net.ucx.link import UcxLink
 from stoker_protocol.net.zmq_sockets import MORE, NOBLOCK, ZmqReader
 from stoker_protocol.system.channel import decode, encode
 from stoker_protocol.system.loop import Loop
+from stoker_protocol.version import RELEASE
 from stoker_worker.service.data_sender import DataSender
 from stoker_worker.service.log import log, log_refusal
 from stoker_worker.service.session import Session
@@ -98,11 +103,18 @@ class TcpListener:
 
     def _read_control(self) -> None:
         route, *frames = self.control.socket.recv_multipart(NOBLOCK)
-        caller = self._callers.get(route)
+        caller, packet = self._callers.get(route), b"".join(frames)
+        if packet.startswith(tickets.DATA_LINK) and not caller:
+            self._link_here(route, packet.removeprefix(tickets.DATA_LINK))
+            return
         try:
-            messages: list[wire.ToWorker] = decode(wire.ToWorker, b"".join(frames))
+            messages: list[wire.ToWorker] = decode(wire.ToWorker, packet)
         except ValueError as error:
             log_refusal("malformed", str(error))
+            reason = f"runs Stoker {RELEASE}, and cannot read what this trainer sent ({error})"
+            self.send_packet(
+                route, [wire.Refusal(f"{reason}: install one release on both sides", "mismatch")]
+            )
             if caller:
                 caller.session.close(f"it sent {error}")
             return
@@ -169,8 +181,17 @@ class TcpListener:
         route, first, *_ = self.data.socket.recv_multipart(NOBLOCK, copy=False)
         caller = self._by_name.get(str(first.get("User-Id")).encode())
         if caller and caller.data_route is None:
-            caller.data_route = route.bytes
-            caller.send(wire.Linked(), ())
+            caller.link_data(self.data, route.bytes)
+
+    def _link_here(self, route: bytes, ticket: bytes) -> None:
+        name, _, password = ticket.partition(b":")
+        if (caller := self._by_name.get(name)) and caller.redeem(password):
+            caller.link_data(self.control, route)
+        elif ticket:
+            log_refusal("auth", "a ticket that is not this worker's, or has been used")
+            with contextlib.suppress(zmq.ZMQError):
+                self.control.socket.send_multipart([route, b""], NOBLOCK)
+            self.control.check()
 
     def send_packet(self, route: bytes, messages: Sequence[wire.FromWorker]) -> bool:
         """False if the peer is gone."""
@@ -203,11 +224,12 @@ class _Caller:
         self.route = route
         self.link = link
         self.data_route: bytes | None = None
-        self.name = secrets.token_hex(8).encode()
+        self.name = tickets.new_name()
         self.password = b"" if link else secrets.token_hex(24).encode()
         self.key = secrets.token_bytes(32) if hello.encrypt else b""
         self._loop = loop
         self._listener = listener
+        self._data = listener.data
         self._messages: list[wire.FromWorker] = []
         data_sender = DataSender(link.send, b"", ucx=True) if link else DataSender(self._send_frame, self.key)
         self.session = Session(worker, hello.name, self.send, lambda: listener.drop(self), data_sender)
@@ -217,6 +239,10 @@ class _Caller:
             return False
         self.password = b""
         return True
+
+    def link_data(self, data: ZmqReader, route: bytes) -> None:
+        self._data, self.data_route = data, route
+        self.send(wire.Linked(), ())
 
     def send(self, message: wire.FromWorker, fds: Sequence[int]) -> None:
         self._messages.append(message)
@@ -228,7 +254,7 @@ class _Caller:
             self.session.close("it hung up")
 
     def _send_frame(self, frame: bytes | memoryview) -> None:
-        data = self._listener.data
+        data = self._data
         try:
             data.socket.send(self.data_route or b"?", MORE)
             data.socket.send(frame, NOBLOCK, copy=False)

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Iterable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from stoker.receiver.messages import ClusterSettings
 from stoker.receiver.remote.discovery.base import Finder, Finding
@@ -17,6 +17,9 @@ from stoker_protocol.net import addresses
 from stoker_protocol.net.addresses import Endpoint
 from stoker_protocol.system.loop import Loop
 
+if TYPE_CHECKING:
+    from stoker.receiver.remote.discovery.k8s_routes import Routes
+
 FIRST_SUBSET = 16
 _PROBLEMS_SHOWN = 5
 _UNREACHED_SECONDS = 2.0
@@ -24,6 +27,7 @@ _POD_ADVICE = (
     "Pod addresses are usually routed only inside their Kubernetes cluster, and the chart's NetworkPolicy "
     "admits only its own namespace and allowedNamespaces"
 )
+_TUNNEL_ADVICE = ". With STOKER_TUNNEL=always they are reached through the API server, which UCX cannot pass"
 
 
 class WorkerSetUser(Protocol):
@@ -63,6 +67,7 @@ class WorkerSet:
         self._finder = _finder_for(settings)
         self.endpoints = [] if self._finder else list(addresses.parse("address", settings.address).endpoints)
         self._names: dict[Endpoint, str] = {}
+        self._routes = self._routes_for(settings)
         self._unresolved: Problem | None = None
         self._looked_up = self._finder is None
         self._down_since: dict[RemoteWorker, float] = {}
@@ -77,6 +82,8 @@ class WorkerSet:
         self.review()
         if self._finder and not self.users:
             self._finder.close()
+        if self._routes and not self.users:
+            self._routes.close()
 
     def review(self) -> None:
         """Call it when what a user wants has changed."""
@@ -84,7 +91,8 @@ class WorkerSet:
         for endpoint in self.workers.keys() - wanted:
             self.workers.pop(endpoint).close()
         for endpoint in wanted - self.workers.keys():
-            worker = self.workers[endpoint] = RemoteWorker(self._loop, endpoint, self.settings, self._changed)
+            routed = self._routes.to(endpoint) if self._routes else endpoint
+            worker = self.workers[endpoint] = RemoteWorker(self._loop, routed, self.settings, self._changed)
             self._down_since[worker] = time.monotonic()
 
     @property
@@ -101,7 +109,8 @@ class WorkerSet:
     def problems(self) -> list[str]:
         found = [self._unresolved.text] if self._unresolved else []
         if self._names and self.workers and not (found or self.ever_up or self.refused):
-            found.append(f"none of its {len(self._names)} ready pod(s) can be reached. {_POD_ADVICE}")
+            advice = _POD_ADVICE + _TUNNEL_ADVICE * (self._routes is None)
+            found.append(f"none of its {len(self._names)} ready pod(s) can be reached. {advice}")
         for worker in sorted(self.workers.values(), key=lambda worker: not worker.problem):
             who = f"{worker} (pod {name})" if (name := self._names.get(worker.endpoint)) else str(worker)
             if worker.problem:
@@ -121,6 +130,14 @@ class WorkerSet:
         return Broken(
             Fault(text), "auth" if any(each and each.kind == "auth" for each in causes) else "cluster"
         )
+
+    def _routes_for(self, settings: ClusterSettings) -> "Routes | None":
+        service = addresses.service_of(settings.address)
+        if service is None or service.tunnel == "never":
+            return None
+        from stoker.receiver.remote.discovery.k8s_routes import Routes
+
+        return Routes(service, lambda endpoint: self._names.get(endpoint))
 
     def _changed(self, worker: RemoteWorker | None) -> None:
         self.ever_up = self.ever_up or bool(worker and worker.welcome)

@@ -55,7 +55,7 @@ def finding_in(slices: Collection[Slice], service: Service) -> Finding:
                 portless = True
             elif conditions.ready is False:
                 unready.append(name)
-            else:
+            elif not service.only or str(Endpoint(endpoint.addresses[0], port)) in service.only:
                 ready[Endpoint(endpoint.addresses[0], port)] = name
     if ready:
         return Finding(sorted(ready), None, ready)

@@ -24,6 +24,7 @@ class Arrived(NamedTuple):
 class Frames:
     def __init__(self, connection: socket.socket, ticket: bytes, key: bytes) -> None:
         self.transfers: deque[Transfer] = deque()
+        self.admitted = False
         self._connection = connection
         self._ticket = ticket
         self._cipher = Cipher(key) if key else None
@@ -40,6 +41,7 @@ class Frames:
                 yield from self._fill(buffer)
         except ValueError as error:
             raise ConnectionError(error) from None
+        self.admitted = True
         while True:
             size = (yield from self._follow(zmtp.frame_size())) - (TAG if self._cipher else 0)
             if not 0 < size <= DATA_FRAME:
@@ -61,7 +63,7 @@ class Frames:
                 place = transfer.stretches[0]
                 if isinstance(place, int) or transfer.revoked or len(place) < min(size, _WORTH_A_READ):
                     count = self._read(self._scratch[:size])
-                    _copy(self._scratch[:count], transfer)
+                    copy_into(self._scratch[:count], transfer)
                 elif count := self._read(place[:size]):
                     transfer.next_place(count)
             size -= count
@@ -77,7 +79,7 @@ class Frames:
                 cipher.open_into(frame, self._opened[:size] if isinstance(place, int) else place)
             else:
                 cipher.open_into(frame, self._opened[:size])
-                _copy(self._opened[:size], transfer)
+                copy_into(self._opened[:size], transfer)
 
     def _follow(self, reading: zmtp.Reading) -> Generator[int, None, int]:
         try:
@@ -105,7 +107,7 @@ def _check_room(transfer: Transfer) -> None:
         raise ValueError("more bytes than were announced")
 
 
-def _copy(data: memoryview, transfer: Transfer) -> None:
+def copy_into(data: memoryview, transfer: Transfer) -> None:
     while data:
         _check_room(transfer)
         place = transfer.next_place(len(data))

@@ -2,32 +2,56 @@
 
 import contextlib
 import functools
+import ipaddress
+import logging
+import time
 from collections.abc import Sequence
 
-import zmq
+from msgspec import Struct
 
 from stoker.receiver.messages import ClusterSettings
-from stoker.receiver.remote.transports.base import ConnectionOwner, DataPath, Problem, hello, probe
+from stoker.receiver.remote.transports.base import (
+    DIAL_SECONDS,
+    HUNG_UP,
+    ConnectionOwner,
+    DataPath,
+    Problem,
+    RoutedEndpoint,
+    Tunnel,
+    hello,
+    probe,
+)
+from stoker.receiver.remote.transports.curve_link import WRONG_TOKEN, CurveLink
+from stoker.receiver.remote.transports.curve_reader import CurveDataReader
 from stoker.receiver.remote.transports.data_reader import DataReader
 from stoker.receiver.remote.transports.transfer import Transfer
 from stoker.receiver.remote.transports.ucx_reader import UcxDataReader
 from stoker.receiver.remote.transports.zmq_reader import ZmqDataReader
 from stoker_protocol.messages import wire
-from stoker_protocol.net import zmq_sockets
+from stoker_protocol.messages.tasks import Notice
+from stoker_protocol.net import tickets
 from stoker_protocol.net.addresses import Endpoint
 from stoker_protocol.net.ucx import devices
-from stoker_protocol.net.zmq_sockets import NOBLOCK, ZmqReader
+from stoker_protocol.net.zmq_sockets import CONTROL_FRAME
 from stoker_protocol.system.channel import decode, encode
 from stoker_protocol.system.loop import Loop
+from stoker_protocol.version import RELEASE
 
-# A worker with two tokens shows each connection one of its two keys, by chance. With two tokens here too,
-# a right one fails this many times running once in 10**8.
-_KEY_TRIES = 64
 # For the control connection to tell whether UCX has failed only because the worker is gone.
 _GRACE_SECONDS = 0.25
+# Tunnels break together, so their ends are told on a common beat. Told one by one, a task would go from each
+# to the next, and be taken to kill workers.
+_BEAT_SECONDS = 0.25
+_ONE_RELEASE = "install one release on both sides"
 
-_context = functools.cache(zmq_sockets.new_context)
-_keys = functools.cache(zmq_sockets.curve_keys)
+_warned_of: set[str] = set()  # the API servers and clusters whose slow way a loader has been told of
+
+
+class _AnyWelcome(Struct, array_like=True, tag="Welcome"):
+    """How the Welcome of every protocol begins."""
+
+    version: int
+    release: str
 
 
 class TcpConnection:
@@ -51,13 +75,17 @@ class TcpConnection:
         self._encrypt = settings.encrypt
         self._asked = settings.transport
         self._why = ucx_failure  # "auto" takes ZeroMQ
-        self._tries = 0
-        self._shaken = self._greeted = self._linked = self._up = self._closed = False
-        self._control: ZmqReader | None = None
+        self._cluster = settings.address
+        self._tunnel: Tunnel | None = None
+        self._no_data_port = ""  # why the data connection goes to the listen port
+        self._slow: tuple[str, str] | None = None  # what makes this a slow way, and the warning
+        self._greeted = self._linked = self._up = self._closed = False
+        self._control: CurveLink | None = None
         self._welcome: wire.Welcome | None = None
         self._messages: list[wire.ToWorker] = []
         self._early: list[wire.FromWorker] = []
-        loop.in_thread(lambda: probe(endpoint), self._probed)
+        routed = isinstance(endpoint, RoutedEndpoint) and endpoint.find_way
+        loop.in_thread(routed or functools.partial(probe, endpoint), self._found_way)
 
     def stuck_at(self) -> Problem:
         """Why it is not up yet."""
@@ -65,11 +93,20 @@ class TcpConnection:
             return self._no_link("timed out")._replace(kind="later")
         if self._welcome:
             return self._no_data(self._welcome)
+        if self._greeted:
+            return Problem(
+                f"took the token, but not the greeting of Stoker {RELEASE}: it has frozen, or runs a release "
+                f"with another protocol. If it does, {_ONE_RELEASE}"
+            )
+        if self._control and self._control.doubts_token:
+            return WRONG_TOKEN
         return Problem("does not answer: it is frozen or down, or a firewall drops the port")
 
     def send(self, message: wire.ToWorker, fds: Sequence[int] = ()) -> None:
         self._messages.append(message)
         self._loop.soon(self._flush)
+        if self._slow and isinstance(message, wire.Open):
+            self._loop.soon(functools.partial(self._warn, message.feed, *self._slow))
 
     def expect(self, transfer: Transfer) -> None:
         assert self.data_reader
@@ -81,52 +118,46 @@ class TcpConnection:
             if part:
                 part.close()
 
-    def _probed(self, found: str | Problem) -> None:
+    def _found_way(self, found: str | Tunnel | Problem) -> None:
         if isinstance(found, Problem):
             self._down(found)
         elif not self._closed:
-            self._endpoint = Endpoint(found, self._endpoint.port)
-            self._try_a_key()
+            if isinstance(found, str):
+                self._endpoint = Endpoint(found, self._endpoint.port)
+            else:
+                self._tunnel = found
+            self._dial()
 
-    def _try_a_key(self) -> None:
-        token = self._tokens[self._tries % len(self._tokens)]
-        self._tries += 1
-        socket = zmq_sockets.new_socket(_context(), zmq.DEALER, zmq_sockets.CONTROL_FRAME)
-        socket.ipv6 = ":" in self._endpoint.host
-        socket.curve_serverkey = _keys(token, b"worker")[0]
-        socket.curve_publickey, socket.curve_secretkey = _keys(token, b"trainer")
-        self._control = ZmqReader(self._loop, socket, self._read_control)
-        self._control.monitor(zmq_sockets.FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED, self._control_event)
-        socket.connect(str(self._endpoint))
+    def _dial(self) -> None:
+        self._control = CurveLink(
+            self._loop, self._address, self._tokens, CONTROL_FRAME, self._choose, self._read, self._broke
+        )
+        self._control.dial()
 
-    def _control_event(self, event: int) -> None:
-        assert self._control
-        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._shaken = True
-            self._choose()
-        elif self._shaken or event == zmq.EVENT_CLOSED:
-            self._control.drain()  # its last words
-            self._down(Problem("hung up"))
-        elif self._tries >= _KEY_TRIES:
-            self._down(Problem("did not accept the token: give both sides the same STOKER_TOKEN", "auth"))
-        else:
-            self._control.close()
-            self._try_a_key()
+    def _address(self) -> str | Problem:
+        if self._tunnel is None:
+            return str(self._endpoint)
+        return self._tunnel.failure or self._tunnel.address(self._endpoint.port or 0)
+
+    def _warn(self, feed: int, cause: str, text: str) -> None:
+        """A feed is the way to a trainer's log."""
+        if not self._closed and cause not in _warned_of:
+            _warned_of.add(cause)
+            self._owner.received(wire.About(feed, Notice(logging.WARNING, text)), [])
 
     def _flush(self) -> None:
         messages, self._messages = self._messages, []
-        if self._control and not self._closed:
-            with contextlib.suppress(zmq.Again):  # the connection is gone, which the monitor reports
-                self._control.socket.send_multipart(zmq_sockets.frames_of(encode(messages)), NOBLOCK)
-            self._control.check()
+        if self._control and messages:
+            self._control.send(encode(messages))
 
-    def _read_control(self) -> None:
-        assert self._control
-        packet = b"".join(self._control.socket.recv_multipart(NOBLOCK))
+    def _read(self, packet: bytes) -> None:
         try:
             messages: list[wire.FromWorker] = decode(wire.FromWorker, packet)
         except ValueError as error:
-            self._down(Problem(f"sent {error}"))
+            release = self._welcome.release if self._welcome else ""
+            with contextlib.suppress(ValueError, IndexError):
+                release = decode(_AnyWelcome, packet)[0].release
+            self._mismatch(release, f"sent {error}")
             return
         for message in messages:
             if self._closed:
@@ -145,6 +176,9 @@ class TcpConnection:
 
     def _choose(self) -> None:
         auto = self._asked == "auto"
+        if self._tunnel:  # which UCX cannot pass
+            self._greet(None)
+            return
         if auto and self._encrypt:
             self._why = "UCX does not encrypt"
         elif auto and (obstacle := devices.obstacle(needs_rdma=True)):
@@ -161,6 +195,9 @@ class TcpConnection:
         self.send(greeting)
 
     def _open_data(self, welcome: wire.Welcome) -> None:
+        if welcome.version not in wire.VERSIONS:
+            self._mismatch(welcome.release, f"speaks protocol {welcome.version}")
+            return
         if self._encrypt and len(welcome.key) != 32:
             self._down(Problem("does not encrypt, though encrypt=True asks for it", "mismatch"))
             return
@@ -171,9 +208,43 @@ class TcpConnection:
                 return
             if not self._go_without_ucx(f"on the worker {welcome.no_ucx}"):
                 return
-        self.data_path = DataPath("zmq", why=self._why)
-        endpoint = Endpoint(self._endpoint.host, welcome.data_port)
-        self.data_reader = ZmqDataReader(self._loop, self._acknowledge, self._zmq_broke, endpoint, welcome)
+        reporting = self._loop, self._acknowledge, self._zmq_broke
+        if tunnel := self._tunnel:
+            self.data_path = DataPath("zmq", "through the Kubernetes API server")
+            self.data_reader = ZmqDataReader(*reporting, tunnel.dial(welcome.data_port), welcome)
+            text = (
+                f"there is a tunnel to it through the Kubernetes API server {tunnel.server}, as to any pod "
+                "that has no route from here. That is slower: for full speed, run the trainer in the cluster"
+            )
+            self._slow = tunnel.server, text
+        elif self._no_data_port and tickets.opens_listen_port(welcome.ticket):
+            self.data_path = DataPath("zmq", "through the listen port", self._no_data_port)
+            self.data_reader = CurveDataReader(*reporting, self._address, self._tokens, welcome)
+            if not ipaddress.ip_address(self._endpoint.host).is_loopback:  # there it is a forward
+                text = (
+                    f"{self._no_data_port}, so batches take the listen port. That is slower: open that port"
+                )
+                self._slow = self._cluster, text
+        else:
+            self.data_path = DataPath("zmq", why=self._why)
+            endpoint = Endpoint(self._endpoint.host, welcome.data_port)
+            self.data_reader = ZmqDataReader(*reporting, endpoint, welcome)
+            self._loop.later(DIAL_SECONDS, lambda: self._try_listen_port(welcome))
+
+    def _try_listen_port(self, welcome: wire.Welcome) -> bool:
+        """Whether it does. That takes a new session, since a stranger may have been shown this ticket."""
+        waiting = self._welcome is welcome and not (self._up or self._closed)
+        if not waiting or self._tunnel or self._no_data_port or not tickets.opens_listen_port(welcome.ticket):
+            return False
+        assert self._control and self.data_reader
+        reason = self.data_reader.failure or "timed out"
+        self._no_data_port = f"its data port {welcome.data_port} cannot be reached ({reason})"
+        self._control.close()
+        self.data_reader.close()
+        self.data_reader = self.data_path = self._welcome = None
+        self._greeted = False
+        self._dial()
+        return True
 
     def _ucx_linked(self, over: str) -> None:
         self.data_path = DataPath(
@@ -201,7 +272,10 @@ class TcpConnection:
 
     def _zmq_broke(self, problem: Problem) -> None:
         assert self._welcome
-        self._down(problem if self._up else self._no_data(self._welcome))
+        if self._up:
+            self._broke(problem)
+        elif not self._try_listen_port(self._welcome):
+            self._down(self._no_data(self._welcome))
 
     def _ucx_broke(self, problem: Problem) -> None:
         if self._up:
@@ -226,10 +300,31 @@ class TcpConnection:
 
     def _no_data(self, welcome: wire.Welcome) -> Problem:
         reason = (self.data_reader and self.data_reader.failure) or "timed out"
+        if self._tunnel:
+            text = self._tunnel.failure.text if self._tunnel.failure else f"cannot be reached ({reason})"
+            return Problem(f"answers through the API server, but its data port {welcome.data_port} {text}")
+        if self._no_data_port:
+            return Problem(
+                f"answers, but {self._no_data_port}, and its listen port takes no data connection "
+                f"({reason}): give each worker an address of its own, with no load balancer between"
+            )
         return Problem(
-            f"answers, but its data port {welcome.data_port} cannot be reached ({reason}): "
-            "fix that port with --data-port, and open it in the firewall"
+            f"answers, but its data port {welcome.data_port} cannot be reached ({reason}): fix that port "
+            f"with --data-port, and open it in the firewall. It runs Stoker {welcome.release[:20]}, so a "
+            "forward must keep that port's number"
         )
+
+    def _mismatch(self, release: str, what: str) -> None:
+        theirs = f"Stoker {release[:20]}" if release else "another release"
+        text = f"runs {theirs}, which this trainer's Stoker {RELEASE} cannot read (it {what}): {_ONE_RELEASE}"
+        self._down(Problem(text, "mismatch"))
+
+    def _broke(self, problem: Problem) -> None:
+        if self._tunnel and self._up and problem == HUNG_UP:
+            cut = Problem("hung up, or its tunnel was cut")
+            self._loop.later(-time.monotonic() % _BEAT_SECONDS, lambda: self._down(cut))
+        else:
+            self._down((self._tunnel and self._tunnel.failure) or problem)
 
     def _down(self, problem: Problem) -> None:
         if not self._closed:

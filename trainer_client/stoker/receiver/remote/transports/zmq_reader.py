@@ -1,12 +1,13 @@
 """Reads ZeroMQ's data connection: in a thread if there are cores to spare, else on the main thread."""
 
+import contextlib
 import functools
 import select
 import socket
 from collections.abc import Callable, Iterator
 
 from stoker.receiver.remote.transports import zmtp
-from stoker.receiver.remote.transports.base import Problem
+from stoker.receiver.remote.transports.base import HUNG_UP, Problem
 from stoker.receiver.remote.transports.data_reader import DataReader
 from stoker.receiver.remote.transports.frames import UNANNOUNCED, Arrived, Frames
 from stoker.receiver.remote.transports.transfer import Transfer
@@ -27,7 +28,7 @@ class ZmqDataReader(DataReader):
         loop: Loop,
         acknowledge: Callable[[int], None],
         broke: Callable[[Problem], None],
-        endpoint: Endpoint,
+        way: Endpoint | socket.socket,
         welcome: Welcome,
     ) -> None:
         super().__init__(loop, acknowledge, broke)
@@ -42,7 +43,7 @@ class ZmqDataReader(DataReader):
         self._frames: Frames
         self._steps: Iterator[Arrived | int]
         self._wanted = 1  # the bytes that it sleeps for, or UNANNOUNCED while the socket is not watched
-        self._post(lambda: self._connect(endpoint, welcome))
+        self._post(lambda: self._connect(way, welcome))
 
     def _read_into(self, transfer: Transfer) -> None:
         def add() -> None:
@@ -62,9 +63,9 @@ class ZmqDataReader(DataReader):
             self._thread.users -= 1
         self._post(stop)
 
-    def _connect(self, endpoint: Endpoint, welcome: Welcome) -> None:
+    def _connect(self, way: Endpoint | socket.socket, welcome: Welcome) -> None:
         try:
-            connection = self._connection = zmtp.dial(endpoint)
+            connection = self._connection = zmtp.dial(way) if isinstance(way, Endpoint) else way
         except OSError as error:
             self._post_later(functools.partial(self._hung_up, error))
             return
@@ -77,6 +78,14 @@ class ZmqDataReader(DataReader):
                 self._read(events)
 
         self._loop.watch(connection.fileno(), connected, write=True)
+        self._loop.later(zmtp.KEEP_ALIVE_SECONDS, self._keep_alive)
+
+    def _keep_alive(self) -> None:
+        if self._connection:
+            if self._frames.admitted:
+                with contextlib.suppress(OSError):  # reading reports it
+                    self._connection.send(zmtp.EMPTY_MESSAGE, socket.MSG_NOSIGNAL)
+            self._loop.later(zmtp.KEEP_ALIVE_SECONDS, self._keep_alive)
 
     def _read(self, events: int) -> None:
         try:
@@ -114,7 +123,7 @@ class ZmqDataReader(DataReader):
 
     def _hung_up(self, error: OSError) -> None:
         self.failure = error.strerror or str(error)
-        self._fail(Problem("hung up"))
+        self._fail(HUNG_UP)
 
 
 def _at_once(action: Action) -> None:

@@ -10,7 +10,11 @@ import socket
 from collections.abc import Generator
 
 from stoker_protocol.net.addresses import Endpoint
+from stoker_protocol.net.zmq_sockets import KEEP_ALIVE
 
+# Between empty messages on a data connection. Proxies count bytes, and never see TCP's own probes.
+KEEP_ALIVE_SECONDS = 15.0
+EMPTY_MESSAGE = bytes(2)  # all releases' workers ignore any but the first
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"PLAIN".ljust(52, b"\0")
 _LONG, _COMMAND = 2, 4
 _LARGEST_COMMAND = 4096
@@ -29,6 +33,10 @@ def dial(endpoint: Endpoint) -> socket.socket:
         connection.close()
         raise OSError(code, os.strerror(code))
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options = socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT
+    for option, value in zip(options, KEEP_ALIVE, strict=True):
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
     return connection
 
 
@@ -42,7 +50,7 @@ def handshake(connection: socket.socket, ticket: bytes) -> Generator[memoryview,
     yield from _expect(b"WELCOME")
     connection.sendall(_command(b"INITIATE", _short(b"Socket-Type") + (6).to_bytes(4) + b"DEALER"))
     yield from _expect(b"READY")
-    connection.sendall(bytes(2))  # an empty message tells the worker which connection is this session's
+    connection.sendall(EMPTY_MESSAGE)  # tells the worker which connection is this session's
 
 
 def frame_size(*, command: bool = False) -> Reading:
