@@ -19,6 +19,7 @@ from benchmarks.rows import (
     metrics,
     model,
     objects,
+    packages,
     packing,
     ranks,
     saving,
@@ -38,7 +39,21 @@ from benchmarks.rows import (
 )
 
 EMBEDDED = spread, frame, startup, idle, memory, limits, dropin, epochs, leaves, collates, saving
-CLUSTER = warm, cold, wire, link, latency, scale, failure, metrics, transports, wide, model, simulated
+CLUSTER = (
+    warm,
+    cold,
+    packages,
+    wire,
+    link,
+    latency,
+    scale,
+    failure,
+    metrics,
+    transports,
+    wide,
+    model,
+    simulated,
+)
 REUSE = cached, shared
 PIPELINES = shards, packing, ranks, objects, many, simulated_mix
 GPU = transfer, ahead, training

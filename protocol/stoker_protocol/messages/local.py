@@ -19,13 +19,27 @@ class Launch(Record):
     cwd: bytes
     env: dict[bytes, bytes]
     handled: list[int] = []  # noqa: RUF012 (signals that the trainer handles or ignores)
+    first: list[bytes] = []  # noqa: RUF012 (folders that come before `path`, for all but Stoker itself)
 
 
 class Load(Record):
     """Server to a template in a fresh interpreter, with the descriptors of its Shipment."""
 
-    code_folder: bytes  # where to put shipped code; empty if there is none
+    code_folder: bytes  # where shipped code lies. If there is one, the last descriptor is for Lacks
     handled: list[int]  # as in Launch
+
+
+class Lack(Record):
+    """Any process of a job to the server, with a channel for the answer: I cannot find this module."""
+
+    module: str
+
+
+class Provided(Record):
+    """Server to that process: all folders of the job's packages, and why the module is in none."""
+
+    folders: list[bytes]
+    refusal: str = ""
 
 
 class Shipment(Record):
@@ -41,6 +55,7 @@ class Offer(Record):
 
     manifest: Manifest
     env: dict[str, str]
+    package_folders: list[bytes]
 
 
 class Pack(Record):

@@ -234,6 +234,7 @@ class Ready(Record):
     stamps: dict[bytes, int] = {}  # noqa: RUF012
     # The source shares state with the trainer, such as an epoch's number. So no epoch is made ahead.
     live: bool = False
+    packages: dict[str, str] = {}  # noqa: RUF012 (the stamps of those that were shipped to it, by name)
 
 
 class Broken(Record):
@@ -261,6 +262,10 @@ class Manifest(Record, dict=True, gc=True):
     libraries: dict[str, str]
     variables: dict[str, str]
     attributes: dict[str, str] = {}  # noqa: RUF012 (nor are these: see attribute_digests.py)
+    packages: dict[str, str] = {}  # noqa: RUF012 (a stamp for each installed module in `ship`; `parts` has them too)
+    # See authorship.py:
+    author: str = ""
+    script: dict[str, str] = {}  # noqa: RUF012
 
     def digest(self) -> str:
         return self._digest

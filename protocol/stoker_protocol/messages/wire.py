@@ -74,6 +74,7 @@ class Welcome(Record):
     shares: bool = True  # it heeds Task.share, which a trainer of release 0.1 asks
     compiled: bool | None = None  # it has the compiled loops; release 0.1 does not say
     chains: bool = False  # it heeds Read.chained
+    packages: bool = False  # it heeds Manifest.packages and Open.installed, if only by saying why not
 
 
 class Refusal(Record):
@@ -126,13 +127,52 @@ class Open(Record):
     max_age: float | None  # since refresh(): an older job is rebuilt
     sample_timeout: Annotated[float, Meta(gt=0)] | None
     loader: Loader | None = None
+    installed: tuple[str, ...] = ()  # the top-level modules for which it would answer a Need
+    stamps: dict[str, str] = {}  # noqa: RUF012 (a job that has other copies of these packages is rebuilt)
+
+
+class Platform(Record):
+    """What compiled files must fit."""
+
+    machine: str
+    abi: str
+    libc: str
+
+
+class Need(Record):
+    """A job lacks the distributions that have these modules, and whatever those require."""
+
+    modules: list[str]
+    present: list[str]  # the names of the worker's own distributions
+    kept: list[str]  # the digests of those that it has been sent
+    platform: Platform
+    limit: str  # what `Want.most` is called
+
+
+class Package(Record):
+    """One distribution. It lists no files if the worker keeps it."""
+
+    name: str
+    version: str
+    digest: str  # of its files
+    stamp: str  # of its installer's record, which is quicker to compare
+    files: list[tuple[str, Size, bool]]  # each one's name and size, and whether it is executable
+
+
+class Packages(Record):
+    """The answer to a Need. The files' bytes lie one after another."""
+
+    modules: list[str]
+    packages: list[Package]
+    refusal: str = ""
 
 
 class Want(Record):
-    """Worker to trainer: send this feed's job."""
+    """Worker to trainer: send this feed's job or, given `need`, packages for it."""
 
     feed: int
     most: int  # bytes
+    need: Need | None = None
 
 
 class Upload(Record):
@@ -156,11 +196,12 @@ class Stored(Record):
 
 
 class Ship(Record):
-    """Trainer to worker: the job is in this upload or, on `ipc://`, in the descriptor."""
+    """Trainer to worker: the job, or `packages`, is in this upload or, on `ipc://`, in the descriptor."""
 
     feed: int
     upload: int | None
     env: dict[str, str]
+    packages: Packages | None = None
 
 
 class Run(Record):

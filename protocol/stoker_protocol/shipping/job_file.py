@@ -8,22 +8,18 @@ Large buffers lie out of band at page boundaries, so that the template maps them
 import io
 import os
 import pickle
-import struct
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
 
 import msgspec
 import xxhash
 
 from stoker_protocol import classes
-from stoker_protocol.arguments import show
 from stoker_protocol.ring.memfd import PAGE, map_file
 from stoker_protocol.shipping import module_state
+from stoker_protocol.shipping.job_sections import FOOTER, index_of
 from stoker_protocol.shipping.pickler import JobPickler, JobUnpickler
 from stoker_protocol.sources import Factory, Job
 from stoker_protocol.system.syscalls import memfd_create
-
-_FOOTER = struct.Struct("<Q")
 
 
 class Pickled:
@@ -45,7 +41,7 @@ class Pickled:
         self.digest = digest_of(
             [self.source_digest.encode(), pickled[source_size:job_size], *buffers[source_buffers:]]
         )
-        self.modules = pickler.modules
+        self.modules, self.definitions = pickler.modules, pickler.definitions
         self._sections = [*buffers, pickled, memoryview(pickle.dumps(pickler.aside))]
 
     def write(self, files: dict[str, bytes]) -> int:
@@ -56,28 +52,16 @@ class Pickled:
                 index.append((file.seek(-(-file.tell() // PAGE) * PAGE), len(section)))
                 file.write(section)
             index_start = file.tell()
-            file.write(msgspec.msgpack.encode(index) + _FOOTER.pack(index_start))
+            file.write(msgspec.msgpack.encode(index) + FOOTER.pack(index_start))
             return os.dup(file.fileno())
 
 
 def digest_of(parts: Iterable[bytes | memoryview]) -> str:
     digest = xxhash.xxh3_128()
     for part in parts:
-        digest.update(_FOOTER.pack(len(part)))
+        digest.update(FOOTER.pack(len(part)))
         digest.update(part)
     return digest.hexdigest()
-
-
-def unpack_files(fd: int, folder: Path) -> None:
-    """Writes the shipped code below `folder`, which is new and so holds no links."""
-    files = msgspec.msgpack.decode(_sections(fd)[0][-1], type=dict[str, bytes])
-    for name in files:
-        if "\0" in name or any(part in ("", ".", "..") for part in name.split("/")):
-            raise ValueError(f"the shipped file name {show(name)} would leave the job's folder")
-    for name, content in files.items():
-        path = folder / PurePosixPath(name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
 
 
 def load(fd: int) -> Job:
@@ -93,6 +77,5 @@ def load(fd: int) -> Job:
 def _sections(fd: int) -> tuple[list[memoryview], int]:
     """Views of them all, and where the pickle starts."""
     memory = map_file(fd, os.fstat(fd).st_size, private=True)
-    (index_start,) = _FOOTER.unpack(memory[-_FOOTER.size :])
-    index = msgspec.msgpack.decode(memory[index_start : -_FOOTER.size], type=list[tuple[int, int]])
+    index = index_of(fd)
     return [memory[start : start + size] for start, size in index], index[-3][0]

@@ -1,5 +1,6 @@
 """Names a job for a cluster, and packs it: at once or, if it has a key, only when a worker lacks it."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,7 +9,14 @@ from typing import Any
 from stoker_protocol.faults import fault_of
 from stoker_protocol.messages.local import Offer, Shipment
 from stoker_protocol.messages.tasks import Broken, Fault, Manifest
-from stoker_protocol.shipping import attribute_digests, imports, job_identity, user_code
+from stoker_protocol.shipping import (
+    attribute_digests,
+    authorship,
+    distributions,
+    imports,
+    job_identity,
+    user_code,
+)
 from stoker_protocol.shipping.job_file import Pickled, digest_of
 from stoker_protocol.shipping.unpicklable import culprit
 from stoker_protocol.sources import Factory, Job, name_of, origins_of
@@ -30,13 +38,17 @@ def offer(
                 modules.add(each.target.partition(":")[0])
         files = user_code.files_for(modules)
         attributes = attribute_digests.of(job, keyed=key is not None)
+        folders = distributions.package_folders(sys.path)
+        if packages := _installed_among(ship, files, folders):
+            parts["packages"] = digest_of([ascii(packages).encode()])
     except Exception as error:
         receiver.send(Broken(unshippable(job, error)))
         return None
     code = {name: digest_of([content]) for name, content in files.items()}
     compared = imports.libraries(), variables_for(job.source), attributes
-    manifest = Manifest(name_of(job.source), parts, code, *compared)
-    receiver.send(Offer(manifest, job.env))
+    written = authorship.author(), authorship.script(pickled.definitions if pickled else ())
+    manifest = Manifest(name_of(job.source), parts, code, *compared, packages, *written)
+    receiver.send(Offer(manifest, job.env, list(map(os.fsencode, folders))))
 
     def pack() -> None:
         try:
@@ -68,6 +80,16 @@ def variables_for(source: Any) -> dict[str, str]:
     if not isinstance(source, Factory):
         return variables
     return {name: digest for name, digest in variables.items() if name.rpartition(".")[2].isupper()}
+
+
+def _installed_among(ship: Sequence[str], own_files: dict[str, bytes], folders: list[str]) -> dict[str, str]:
+    """A stamp for each module that a distribution has brought."""
+    if not ship:
+        return {}
+    tops = set(distributions.modules_in(folders)) - {name.split("/")[0].split(".")[0] for name in own_files}
+    modules = sorted({module for module in ship if module.partition(".")[0] in tops})
+    installed = distributions.installed_in(folders) if modules else {}
+    return {module: distributions.stamp_for(module, installed) or "unrecorded" for module in modules}
 
 
 def _by_name(source: Any) -> Any:

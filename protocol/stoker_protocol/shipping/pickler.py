@@ -77,6 +77,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.aside: list[Any] = []
         self.by_value: list[tuple[type, int]] = []  # with their ids in this process
         self.modules: set[str] = set()  # that the pickle needs
+        self.definitions: list[types.CodeType] = []  # that go by value
         self._generators = _generators_to_set_aside(seeded or {}, has_set_up)  # by id, with their twins'
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
 
@@ -106,6 +107,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError("cannot pickle an open file")
         if isinstance(value, types.CodeType):
             self.modules.update(imported_names(value))
+            self.definitions.append(value)
             make, args = self.dispatch_table[types.CodeType](value.replace(co_firstlineno=1, co_filename=""))
             return _placed_code, (make, args, _Aside((value.co_filename, value.co_firstlineno)))
         if type(value) is functools.cached_property:

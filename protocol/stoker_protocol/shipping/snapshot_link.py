@@ -1,5 +1,6 @@
 """A job on its way to workers: the near end of the channel on which a snapshot offers it."""
 
+import functools
 import os
 from collections.abc import Callable
 
@@ -17,12 +18,20 @@ class SnapshotLink:
     def __init__(self, loop: Loop, fd: int) -> None:
         self.manifest: Manifest | None = None
         self.env: dict[str, str] = {}
+        self.package_folders: list[str] = []
         self.payload: int | None = None  # a descriptor, good until `close`
         self.fault: Fault | None = None
         self.listeners: list[Callable[[], None]] = []
         self._lifeline: list[int] = []
         self._asked = False
         self._link: Link[_FromSnapshot] = Link(loop, fd, _FromSnapshot, self._on_message, self._on_hangup)
+
+    @functools.cached_property
+    def installed(self) -> tuple[str, ...]:
+        """The top-level modules of the trainer's packages, once the manifest has come."""
+        from stoker_protocol.shipping import distributions  # which an embedded loader can do without
+
+        return tuple(distributions.modules_in(self.package_folders))
 
     def ask_for_payload(self) -> None:
         if not self._asked and self.payload is None:
@@ -44,6 +53,7 @@ class SnapshotLink:
                 return
             case Offer():
                 self.manifest, self.env = message.manifest, message.env
+                self.package_folders = list(map(os.fsdecode, message.package_folders))
             case Shipment():
                 self.payload = fds[0]
             case Broken():

@@ -2,9 +2,9 @@
 
 import contextlib
 import random
+import tempfile
 import tracemalloc
 
-import msgspec
 import pytest
 import scheduler_simulation as simulation
 
@@ -12,13 +12,14 @@ from stoker_protocol.messages import wire
 from stoker_protocol.messages.orders import Span
 from stoker_protocol.messages.tasks import Done, Fault, Layout, Manifest, Slot, Task
 from stoker_protocol.net import addresses
-from stoker_protocol.shipping import job_file
+from stoker_protocol.shipping import job_file, job_sections
 from stoker_protocol.sources import Job
 from stoker_protocol.system import syscalls
 from stoker_protocol.system.channel import decode, encode
 from stoker_protocol.system.loop import Loop
 from stoker_worker.server.core import Server
 from stoker_worker.service.data_sender import DataSender
+from stoker_worker.service.file_store import FileStore, Folder
 from stoker_worker.service.jobs import Jobs
 from stoker_worker.service.session import Session
 from stoker_worker.service.worker_state import WorkerState
@@ -96,35 +97,42 @@ def test_a_session_that_talks_nonsense_is_dropped_and_leaves_nothing():
         assert (jobs.statuses(), host.sessions, server.empty) == ([], [], True)
 
 
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    files = FileStore(1 << 30, lambda: False)
+    with contextlib.closing(files.folders):
+        yield files
+
+
 @pytest.mark.parametrize(
     "name", ["../out.py", "a/../../out.py", "{tmp}/out.py", "", "a//b.py", "a\0.py", "./.."]
 )
-def test_a_shipped_name_cannot_leave_its_folder(tmp_path, name):
-    folder = tmp_path / "job"
-    folder.mkdir()
+def test_a_shipped_name_cannot_leave_its_folder(tmp_path, store, name):
+    folder = Folder(store, "job")
     files = {"fine.py": b"", name.format(tmp=tmp_path): b"code"}
     fd = job_file.Pickled(Job([1], "stack", None, {})).write(files)
     with open(fd, "rb"), pytest.raises(ValueError, match="would leave"):
-        job_file.unpack_files(fd, folder)
-    assert list(tmp_path.rglob("*")) == [folder]
+        list(folder.add_code(job_sections.code_in(fd)))
+    assert list(tmp_path.rglob("*")) == [store.folders.root(), folder.path]
 
 
-def test_a_damaged_shipment_writes_only_inside_its_folder(tmp_path):
+def test_a_damaged_shipment_writes_only_inside_its_folder(tmp_path, store):
     chance, refused = random.Random(3), 0
     with open(job_file.Pickled(Job([1], "stack", None, {})).write({"a/b.py": b"code"}), "rb") as file:
         file.seek(0)
         whole = file.read()
     for number in range(300):
-        folder = tmp_path / str(number)
-        folder.mkdir()
+        folder = Folder(store, str(number))
         with open(syscalls.memfd_create("damaged"), "wb", buffering=0) as file:
             file.write(whole[:-40] + mutated(whole[-40:], chance))
             try:
-                job_file.unpack_files(file.fileno(), folder)
-            except (ValueError, msgspec.DecodeError, IndexError):
+                list(folder.add_code(job_sections.code_in(file.fileno())))
+            except ValueError:
                 refused += 1
+        folder.close()
     assert refused > 100
-    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(map(str, range(300)))
+    assert list(tmp_path.rglob("*")) == [store.folders.root()]
 
 
 def test_an_address_parses_to_itself_or_is_refused_by_name():

@@ -23,11 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--metrics-port", type=int, metavar="P", help="serves /metrics, /healthz and /readyz")
     add("--preload", action="append", default=[], metavar="module:name", help="a job to set up now, and keep")
     add("--memory", type=int, metavar="BYTES", help="for all jobs (default: 80%% of the usable memory)")
+    add("--disk", type=int, metavar="BYTES", help="for shipped code and packages (default: 8 GiB)")
+    add("--no-shipped-packages", action="store_true", help="take no installed packages from trainers")
     add("--idle-seconds", type=float, default=21_600, metavar="S", help="how long an unused job stays")
     add("--drain-seconds", type=float, default=25, metavar="S", help="how long a drain may take")
 
 
 def run(args: argparse.Namespace) -> int:
+    from stoker_worker.service.jobs import DEFAULT_DISK
     from stoker_worker.service.main import Config, serve
 
     executors = machine.usable_cores() if args.executors is None else args.executors
@@ -44,6 +47,8 @@ def run(args: argparse.Namespace) -> int:
             idle_seconds=arguments.seconds("--idle-seconds", args.idle_seconds, zero=True),
             drain_seconds=arguments.seconds("--drain-seconds", args.drain_seconds, zero=True),
             compiled=compiled_loops.why_missing() is None,
+            disk=arguments.integer("--disk", DEFAULT_DISK if args.disk is None else args.disk, 1),
+            packages=not args.no_shipped_packages,
         )
         data_threads.asked()
     except ValueError as error:

@@ -119,12 +119,12 @@ def _ship_here(plan: JobPlan, server: Channel[Any], handled: list[int]) -> Fault
     if unasked and (module := module_state.unimportable(pickled.modules)):
         return Fault(f"needs the module {module}, which cannot be imported by its name")
     variables = environment.encoded(environment.SAME_HASHES | dict(os.environ) | job.env)
+    launch = Launch(
+        environment.import_path(), os.getcwdb(), variables, handled, environment.python_path(job.env)
+    )
     fds = [pickled.write({}), *passing.bundle()]
     try:
-        server.send(
-            Shipment(pickled.digest, Launch(environment.import_path(), os.getcwdb(), variables, handled)),
-            fds=fds,
-        )
+        server.send(Shipment(pickled.digest, launch), fds=fds)
     finally:
         for fd in fds:
             os.close(fd)

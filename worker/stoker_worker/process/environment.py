@@ -19,6 +19,7 @@ def for_job(asked: dict[str, str]) -> dict[str, str]:
 def enter(env: dict[str, str]) -> None:
     """In a fork of the trainer, where libraries have read their variables already."""
     os.environ.update(env)
+    sys.path[:0] = map(os.fsdecode, python_path(env))
     thread_pools.limit_loaded()
     if "JAX_PLATFORMS" in env and (config := getattr(sys.modules.get("jax"), "config", None)):
         config.update("jax_platforms", env["JAX_PLATFORMS"])
@@ -33,6 +34,12 @@ def without_token() -> dict[str, str]:
 
 def encoded(env: dict[str, str]) -> dict[bytes, bytes]:
     return {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+
+
+def python_path(env: dict[str, str]) -> list[bytes]:
+    """The folders that a job's own variables put first on its import path."""
+    entries = env.get("PYTHONPATH", "").split(os.pathsep)
+    return [os.fsencode(os.path.abspath(entry)) for entry in entries if entry]
 
 
 def import_path() -> list[bytes]:

@@ -350,7 +350,9 @@ class Server:
                 self._tick_later()
             entry = self._feeds.get(task.feed)
             limit = entry.timeout if entry else _ORPHAN_SECONDS
-            if self._timer.overdue(executor, task, limit, now) and executor.killed_for is None:
+            if entry and processes.awaits_packages:  # that time is not the sample's
+                self._timer.forget(executor)
+            elif self._timer.overdue(executor, task, limit, now) and executor.killed_for is None:
                 self._queue.close_executor(executor.id)
                 executor.retiring, executor.restart_reason = False, "timeout" if entry else "routine"
                 if entry:

@@ -102,6 +102,8 @@ class JobProcesses:
         self.opened = time.monotonic()
         self.set_up_began: float | None = None
         self.notices: list[Notice] = []
+        self.uncounted = 0  # what `rough_memory` misses, as last weighed
+        self.awaits_packages = False
 
     @property
     def exclusive(self) -> bool:
@@ -139,14 +141,27 @@ class JobProcesses:
         if self._link is None or self._link.closed:
             self._end()
 
+    def abort(self, fault: Fault) -> None:
+        """As `fail`, with no time to finish a sample."""
+        self.fail(fault)
+        self._end()
+
+    def pids(self) -> list[int]:
+        found = [executor.status.words[status_page.PID] for executor in self.executors.values()]
+        return [pid for pid in (self._process and self._process.pid, self._template_pid, *found) if pid]
+
     def memory(self) -> int:
-        """Roughly the bytes that the job's processes hold, by a count that is cheap enough to take often."""
+        own = max(0, self.rough_memory() + self.uncounted)
+        return own + self.cache_bytes() + self._listener.shared_bytes(self)
+
+    def rough_memory(self) -> int:
+        """The bytes that the job's processes hold, by a count that is cheap enough to take often."""
         shared = self._template_memory.size(self._template_pid)
         own = sum(
             max(executor.growth, executor.memory.size(executor.status.words[status_page.PID]) - shared)
             for executor in self.executors.values()
         )
-        return shared + own + self.cache_bytes() + self._listener.shared_bytes(self)
+        return shared + own
 
     def cache_bytes(self) -> int:
         return 0 if self._cache is None else cache_header.used_bytes(self._cache)
@@ -205,7 +220,7 @@ class JobProcesses:
             case Broken():
                 self.fail(message.fault)
             case Notice():
-                self._notice(message)
+                self.notice(message)
 
     def _from_executor(self, executor: Executor, message: FromExecutor, fds: list[int]) -> None:
         match message:
@@ -223,7 +238,7 @@ class JobProcesses:
             case Broken():
                 self.fail(message.fault)
             case Notice():
-                self._notice(message)
+                self.notice(message)
 
     def _shipped(self, shipment: Shipment, *fds: int) -> None:
         assert self._link and shipment.launch
@@ -250,7 +265,15 @@ class JobProcesses:
         try:
             with signals.blocked(signals.FROM_OUTSIDE):  # until it has its job, and knows which to pass over
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", script, str(theirs), *launch.path],
+                    [
+                        sys.executable,
+                        "-P",
+                        script,
+                        str(theirs),
+                        str(len(launch.first)),
+                        *launch.first,
+                        *launch.path,
+                    ],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
@@ -270,7 +293,7 @@ class JobProcesses:
         info = ready.info
         if self.verdict is None:
             if notice := cache_header.shortfall(info.cache_memory, self._cache_room):
-                self._notice(notice)
+                self.notice(notice)
             self.verdict = ready
             self._listener.announce(self, self.verdict)
         if isinstance(self.verdict, Broken) or executor.id not in self.executors:
@@ -301,7 +324,7 @@ class JobProcesses:
                 self.fail(Fault(summary, executor.status.stack()))
         self.grow_to(self._size)
 
-    def _notice(self, notice: Notice) -> None:
+    def notice(self, notice: Notice) -> None:
         if notice not in self.notices:
             self.notices.append(notice)
             self._listener.announce(self, notice)

@@ -17,16 +17,16 @@ class CodeFolders:
         remove_stale()
         self._root, self._held = _new_root()
 
-    def make(self, job: int) -> Path:
+    def root(self) -> Path:
         if not os.fstat(self._held).st_nlink or not self._root.exists():  # the temporary folder was cleaned
             stale, (self._root, self._held) = self._held, _new_root()
             os.close(stale)
-        folder = self._root / str(job)
+        return self._root
+
+    def make(self, name: str) -> Path:
+        folder = self.root() / name
         folder.mkdir()
         return folder
-
-    def remove(self, job: int) -> None:
-        shutil.rmtree(self._root / str(job), ignore_errors=True)
 
     def close(self) -> None:
         shutil.rmtree(self._root, ignore_errors=True)

@@ -7,7 +7,9 @@ import secrets
 import socket
 import stat
 
-from stoker_protocol.messages import wire
+import msgspec
+
+from stoker_protocol.messages import mismatch, wire
 from stoker_protocol.net import auth
 from stoker_protocol.net.addresses import Endpoint
 from stoker_protocol.system.loop import Link, Loop
@@ -16,6 +18,7 @@ from stoker_worker.service.session import Session
 from stoker_worker.service.worker_state import WorkerState
 
 _GREETING_SECONDS = 10.0
+_decode = msgspec.msgpack.Decoder(wire.ToWorker).decode
 
 
 class IpcListener:
@@ -53,10 +56,29 @@ class _Caller:
         self._same_user = auth.is_same_user(peer)
         self._nonce = secrets.token_bytes(32)
         self._session: Session | None = None
-        self._link: Link[wire.ToWorker] = Link(loop, peer.detach(), wire.ToWorker, self._receive, self._gone)
+        self._link: Link[msgspec.Raw] = Link(loop, peer.detach(), msgspec.Raw, self._read, self._gone)
         self._link.trust(False)
         self._link.send(wire.Challenge(self._nonce))
         loop.later(_GREETING_SECONDS, lambda: None if self._session else self._link.close())
+
+    def _read(self, raw: msgspec.Raw, fds: list[int]) -> None:
+        try:
+            message = _decode(raw)
+        except (msgspec.DecodeError, ValueError, RecursionError, OverflowError):
+            while fds:
+                os.close(fds.pop())
+            self._refuse(mismatch.refusal_of(mismatch.packet_of(raw)))
+        else:
+            self._receive(message, fds)
+
+    def _refuse(self, refusal: wire.Refusal) -> None:
+        log_refusal("malformed", f"the worker {refusal.reason}")
+        self._nonce = b""
+        self._link.send(refusal)
+        session = self._session
+        self._loop.soon(
+            lambda: session.close("it sent what cannot be read") if session else self._link.close()
+        )
 
     def _receive(self, message: wire.ToWorker, fds: list[int]) -> None:
         if self._session:

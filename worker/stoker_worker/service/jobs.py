@@ -1,12 +1,12 @@
 """The jobs that a worker keeps warm: who uses them, who sends them, and when they go."""
 
+import contextlib
 import logging
 import os
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from msgspec.structs import replace
@@ -14,18 +14,30 @@ from msgspec.structs import replace
 from stoker_protocol.arguments import show
 from stoker_protocol.messages.tasks import Broken, Fault, Manifest, Notice, Ready, Report
 from stoker_protocol.messages.wire import JobStatus
-from stoker_protocol.shipping import imports
+from stoker_protocol.shipping import imports, job_sections
 from stoker_protocol.shipping.differences import differing
 from stoker_protocol.system.loop import Loop
+from stoker_worker.process import environment
 from stoker_worker.server.core import Server
 from stoker_worker.server.job_processes import JobProcesses
-from stoker_worker.service.code_folders import CodeFolders
+from stoker_worker.service import eviction, package_store
+from stoker_worker.service.container_memory import ContainerMemory
+from stoker_worker.service.file_store import FileStore, Folder, Steps, Writing
 from stoker_worker.service.histogram import Histogram
+from stoker_worker.service.job_packages import JobPackages
 from stoker_worker.service.log import log
+from stoker_worker.service.package_store import PackageStore
 from stoker_worker.service.standby import Template, Templates, ids
+from stoker_worker.service.weighing import Weighing
 
 START_STATES = ("warm", "warming", "cold")
-EVICTION_REASONS = ("idle", "memory", "too_large", "replaced", "asked_for")
+EVICTION_REASONS = ("idle", "memory", "too_large", "replaced", "asked_for", "disk")
+DEFAULT_DISK = 8 << 30
+_GROWTH_LOOKS = 10
+# Between looks at the container's memory: near its limit, and otherwise.
+_GUARD_SECONDS = 0.01, 0.05
+# The kernel takes a moment to get a killed job's memory back.
+_FREEING_SECONDS = 0.5
 _UNWANTED_SET_UP_SECONDS = 60.0
 # Caches stop growing while the jobs in use hold this share of the memory, so that none is ended for them.
 _CACHING_SHARE = 0.85
@@ -37,6 +49,8 @@ class JobUser(Protocol):
     """A trainer's feed, or a preload."""
 
     preloads: bool
+    priority: float
+    author: str
 
     def notice(self, notice: Notice) -> None: ...
 
@@ -56,13 +70,22 @@ class Sender(Protocol):
 class WarmJob:
     template: Template
     manifest: Manifest
+    packages: JobPackages
+    users: list[JobUser]
+    replacing: list[str]  # the modules of which it wants the trainer's copy
     born: float = field(default_factory=time.monotonic)
     used: float = field(default_factory=time.monotonic)
-    users: list[JobUser] = field(default_factory=list)
     sender: JobUser | None = None
     payload_bytes: int = 0  # until it has been shipped
     size: int = 0  # its memory when it was last weighed
-    folder: Path | None = None  # of its code
+    sizes: deque[int] = field(
+        default_factory=lambda: deque([0], _GROWTH_LOOKS)
+    )  # by the rough count, of late
+    folder: Folder | None = None  # of its code
+    closing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    authors: set[str] = field(default_factory=set)  # who have used it, and have not edited it since
+    replaced_by: str | None = None
+    last_priority: float = 1.0
     cramped: bool = False  # its cache has been halted at some time
 
     @property
@@ -81,13 +104,36 @@ class WarmJob:
     def preloaded(self) -> bool:
         return any(user.preloads for user in self.users)
 
+    @property
+    def priority(self) -> float:
+        return max((user.priority for user in self.users), default=self.last_priority)
+
+    @property
+    def growth(self) -> int:
+        return self.unweighed() - min(self.sizes)
+
+    @property
+    def folders(self) -> list[Folder]:
+        return [*filter(None, [self.folder]), *self.packages.folders]
+
+    def unweighed(self) -> int:
+        return self.processes.rough_memory() + self.processes.cache_bytes()
+
     def memory(self) -> int:
         return self.processes.memory() + self.payload_bytes
 
 
 class Jobs:
     def __init__(
-        self, loop: Loop, server: Server, *, executors: int, memory: int, idle_seconds: float
+        self,
+        loop: Loop,
+        server: Server,
+        *,
+        executors: int,
+        memory: int,
+        idle_seconds: float,
+        disk: int = DEFAULT_DISK,
+        packages: bool = True,
     ) -> None:
         self._loop = loop
         self._server = server
@@ -95,7 +141,11 @@ class Jobs:
         self.memory = memory
         self._idle_seconds = idle_seconds
         self.templates = Templates(loop, server, executors)
-        self._folders = CodeFolders()
+        self.files = FileStore(disk, self._evict_for_disk)
+        self._packages = PackageStore(self.files, memory, enabled=packages)
+        self._weighing = Weighing(loop)
+        self._container = ContainerMemory()
+        self._freed: list[tuple[float, int]] = []  # when, and how much
         self._current: dict[str, WarmJob] = {}  # by digest
         self._all: list[WarmJob] = []  # and the retired ones that are still in use
         self._aliases: dict[str, Manifest] = {}
@@ -105,6 +155,8 @@ class Jobs:
         self.evictions: Counter[str] = Counter()
         self.set_up_seconds = Histogram(_SET_UP_SECONDS)
         self._tidy()
+        if self._container:
+            self._guard()
 
     def __iter__(self) -> Iterator[WarmJob]:
         """Those that have not failed, oldest first."""
@@ -116,10 +168,13 @@ class Jobs:
         # A trainer that does not have the module names the job without its code.
         self._aliases[replace(manifest, code={}).digest()] = manifest
 
-    def join(self, manifest: Manifest, max_age: float | None, user: JobUser) -> WarmJob:
+    def join(
+        self, manifest: Manifest, max_age: float | None, user: JobUser, stamps: dict[str, str] | None = None
+    ) -> WarmJob:
+        """`stamps` are those of the user's packages, where it has found that they matter."""
         manifest = self._aliases.get(manifest.digest(), manifest)
         job = self._current.get(manifest.digest())
-        stale = job and _why_stale(job, max_age)
+        stale = job and _why_stale(job, max_age, stamps or {})
         if job and not stale:
             state = "warm" if job.ready else "warming"
             text = f"its job is {state}, and {time.monotonic() - job.born:.1f} s old; refresh() rebuilds it"
@@ -131,12 +186,17 @@ class Jobs:
         self.starts[state] += not user.preloads
         user.notice(Notice(logging.INFO, text))
         job.users.append(user)
+        self._note_author(job, user.author)
+        job.packages.users_changed()
         self._ask(job)
         return job
 
     def leave(self, job: WarmJob, user: JobUser) -> None:
         job.users.remove(user)
-        job.used = time.monotonic()
+        job.used, job.last_priority = time.monotonic(), user.priority
+        job.packages.users_changed()
+        if not job.users:
+            self._count_bytecode(job)
         if job.sender is user:
             job.sender = None
             self._ask(job)
@@ -149,15 +209,33 @@ class Jobs:
             return
         job.payload_bytes = os.fstat(fd).st_size
         log("job_started", job=job.manifest.name, digest=job.manifest.digest(), bytes=job.payload_bytes)
-        try:
-            job.folder = self._folders.make(job.id)
-        except OSError as error:
-            job.processes.fail(
-                Fault(f"has no folder for its code on the worker ({error}): check the worker's TMPDIR")
-            )
-            return
-        job.template.launch(env)
-        job.processes.load(fd, code_folder=os.fsencode(job.folder))
+        job.packages.first_on_path = list(map(os.fsdecode, environment.python_path(env)))
+        if not job.replacing:
+            job.template.launch(env)
+        payload = open(os.dup(fd), "rb", buffering=0)  # noqa: SIM115 (until the template has it)
+        job.closing.callback(payload.close)
+
+        def write() -> Steps[None]:
+            job.folder = Folder(self.files, str(job.id))
+            yield from job.folder.add_code(job_sections.code_in(payload.fileno()))
+
+        def written(failure: str) -> None:
+            if failure:
+                job.processes.fail(Fault(f"has no place for its code: {failure}"))
+            elif job.replacing:
+                job.packages.replace(job.replacing, load)
+            else:
+                load(b"")
+
+        def load(packages: bytes) -> None:
+            assert job.folder
+            job.template.launch(env, packages)
+            with payload, open(job.packages.listen(), "rb", buffering=0) as questions:
+                job.processes.load(
+                    payload.fileno(), questions.fileno(), code_folder=os.fsencode(job.folder.path)
+                )
+
+        job.closing.callback(Writing(self._loop, write(), written).cancel)
 
     def evict(self, manifest: Manifest) -> bool:
         job = self._current.get(self._aliases.get(manifest.digest(), manifest).digest())
@@ -185,11 +263,14 @@ class Jobs:
         while self._all:
             self._end(self._all[-1])
         self.templates.close()
-        self._folders.close()
+        self.files.folders.close()
 
     def _start(self, manifest: Manifest) -> WarmJob:
-        template = self.templates.take(has_env="env" in manifest.parts)
-        job = self._current[manifest.digest()] = WarmJob(template, manifest)
+        replacing = package_store.differing_here(manifest.packages)
+        template = self.templates.take(fresh="env" in manifest.parts or bool(replacing))
+        users: list[JobUser] = []
+        packages = JobPackages(self._loop, self._packages, template, users)
+        job = self._current[manifest.digest()] = WarmJob(template, manifest, packages, users, replacing)
         template.on_line = lambda line: self._printed(job, line)
         self._all.append(job)
         self._history.append(manifest)
@@ -197,6 +278,14 @@ class Jobs:
         # set-up ends.
         self._server.open_feed(next(ids), job.id, -1, self._executors, None, lambda r, _: self._heard(job, r))
         return job
+
+    def _note_author(self, job: WarmJob, author: str) -> None:
+        job.authors.add(author)
+        job.replaced_by = None
+        for old in self._all:
+            if old is not job and author in old.authors and eviction.is_edit(old.manifest, job.manifest):
+                old.authors.remove(author)
+                old.replaced_by = None if old.authors else author
 
     def _ask(self, job: WarmJob) -> None:
         if stocked := self._stock.get(job.manifest.digest()):
@@ -214,6 +303,7 @@ class Jobs:
             seconds = time.monotonic() - job.born
             self.set_up_seconds.add(seconds)
             log("job_ready", job=name, digest=digest, seconds=round(seconds, 3))
+            self._loop.later(0.1, lambda: self._count_bytecode(job))
         elif isinstance(report, Broken):
             fault = report.fault
             log(
@@ -247,37 +337,89 @@ class Jobs:
     def _end(self, job: WarmJob) -> None:
         self._all.remove(job)
         job.template.close()
-        self._folders.remove(job.id)
+        job.closing.close()
+        job.packages.close()
+        if job.folder:
+            job.folder.close()
+
+    def _idle(self) -> list[WarmJob]:
+        """The first to go comes first."""
+        return eviction.idle_in_order(job for job in self if not job.users)
+
+    def _count_bytecode(self, job: WarmJob) -> None:
+        for folder in job.folders if job in self._all else ():
+            folder.count_bytecode()
+
+    def _evict_for_disk(self) -> bool:
+        # One that is not ready may be the very job that is being written.
+        job = next((job for job in self._idle() if job.ready and not job.processes.awaits_packages), None)
+        package = min(self._packages.unused(), key=lambda package: package.used, default=None)
+        if job and (package is None or job.replaced_by is not None or job.used < package.used):
+            self._retire(job, "disk")
+        elif package:
+            self._packages.drop(package)
+        return bool(job or package)
 
     def _tidy(self) -> None:
         # Set-up can eat memory fast.
         self._loop.later(0.1 if any(not job.ready for job in self._all) else 0.25, self._tidy)
-        now = time.monotonic()
+        self._drop_unused()
+        while self.files.used > self.files.limit and self._evict_for_disk():
+            pass
         for job in self:
             job.size = job.memory()
-        sizes = {job: job.size for job in self}
-        self._halt_caches(
-            sum(size for job, size in sizes.items() if job.users) > _CACHING_SHARE * self.memory
-        )
-        largest = max(sizes, key=sizes.__getitem__, default=None)
+            if self._container:
+                job.sizes.append(job.unweighed())
+        self._weighing.look([job.processes for job in self if job.ready])
+        self._halt_caches(sum(job.size for job in self if job.users) > _CACHING_SHARE * self.memory)
         # Warm jobs do not make way for one that could not fit anyway.
-        for job in (
-            sorted(sizes, key=lambda job: job.used) if largest and sizes[largest] <= self.memory else ()
-        ):
+        for job in self._idle() if all(job.size <= self.memory for job in self) else ():
+            if sum(each.size for each in self) > self.memory:
+                self._retire(job, "memory")
+        if sum(job.size for job in self) > self.memory:
+            job = eviction.over_the_bound(list(self), self.memory)
+            limit = f"the worker has {self.memory >> 20:,} MiB for all its jobs"
+            job.processes.fail(self._ended_for_memory(job, limit, "its --memory"))
+
+    def _drop_unused(self) -> None:
+        now = time.monotonic()
+        for job in eviction.long_replaced(self._idle()):
+            self._retire(job, "replaced")
+        for job in self._idle():
             patience = self._idle_seconds if job.ready else min(self._idle_seconds, _UNWANTED_SET_UP_SECONDS)
-            short = sum(sizes.values()) > self.memory
-            if not job.users and (short or now - job.used > patience):
-                self._retire(job, "memory" if short else "idle")
-                del sizes[job]
-        if sum(sizes.values()) > self.memory:
-            job = max(sizes, key=sizes.__getitem__)
-            self.evictions["too_large"] += 1
-            job.processes.fail(
-                Fault(
-                    f"was ended because it holds {sizes[job] >> 20:,} MiB of memory, and the worker has "
-                    f"{self.memory >> 20:,} MiB for all its jobs. Raise its --memory, or load less"
-                )
+            if now - job.used > patience:
+                self._retire(job, "idle")
+        for package in self._packages.unused():
+            if now - package.used > self._idle_seconds:
+                self._packages.drop(package)
+
+    def _guard(self) -> None:
+        """Frees memory before the kernel would kill the container, and with it every job."""
+        shortfall, now = self._container.shortfall() if self._all else 0, time.monotonic()
+        self._loop.later(_GUARD_SECONDS[not (self._all and self._container.tight)], self._guard)
+        self._freed = [(when, size) for when, size in self._freed if now - when < _FREEING_SECONDS]
+        shortfall -= sum(size for _, size in self._freed)
+        for job in self._idle() if shortfall > 0 else ():
+            if shortfall > 0:
+                shortfall -= job.size
+                self._freed.append((now, job.size))
+                self._retire(job, "memory")
+        for job in eviction.near_the_limit(list(self), shortfall) if shortfall > 0 else ():
+            job.size = job.memory()
+            self._freed.append((now, job.size))
+            limit = (
+                f"the worker's container is about to reach its limit of {self._container.limit >> 20:,} MiB"
             )
+            job.processes.abort(self._ended_for_memory(job, limit, "that limit"))
+
+    def _ended_for_memory(self, job: WarmJob, limit: str, setting: str) -> Fault:
+        self.evictions["too_large"] += 1
+        outranked = job.size <= self.memory and any(other.priority > job.priority for other in self)
+        rank = f". Its priority of {job.priority:g} is below another job's" * outranked
+        return Fault(
+            f"was ended because it holds {job.size >> 20:,} MiB of memory, and {limit}{rank}. "
+            f"Raise {setting}, or load less"
+        )
 
     def _halt_caches(self, halted: bool) -> None:
         for job in self:
@@ -303,13 +445,15 @@ class Jobs:
         return f"it differs from the last job of that name in its {' and '.join(code + parts)}{where}"
 
 
-def _why_stale(job: WarmJob, max_age: float | None) -> str | None:
+def _why_stale(job: WarmJob, max_age: float | None, stamps: dict[str, str]) -> str | None:
     began, verdict = job.processes.set_up_began, job.processes.verdict
     # Ranks that refresh together share a set-up that has not begun to read anything.
     if max_age is not None and began is not None and time.monotonic() - began > max_age:
         return "refresh() asked for that"
-    if job.folder and job.ready and not all((job.folder / name).exists() for name in job.manifest.code):
-        return "its code has been removed from the worker's temporary folder"
+    if other := [name for name, stamp in job.packages.stamps.items() if stamps.get(name, stamp) != stamp]:
+        return f"it has another copy of {show(other[0])} than the trainer"
+    if job.ready and not all(folder.is_intact() for folder in job.folders):
+        return "its code has been removed from the worker's temporary folder, or changed there"
     for path, stamp in verdict.stamps.items() if isinstance(verdict, Ready) else ():
         if imports.stamp_of(path) != stamp:
             return f"the worker's own {show(os.fsdecode(path))} has changed"

@@ -1,7 +1,7 @@
 """The worker's log: one JSON object a line, so that users' text stays text.
 
 The events are listening, ready, trainer_connected, ucx_linked, trainer_left, refused, job_started, job_ready,
-job_output, job_failed, job_evicted, unkept_bounds, internal_error, draining and stopped.
+job_output, job_failed, job_evicted, package_stored, unkept_bounds, internal_error, draining and stopped.
 """
 
 import contextlib

@@ -22,7 +22,7 @@ from stoker_worker.server.core import Server
 from stoker_worker.service import metrics
 from stoker_worker.service.health import Health
 from stoker_worker.service.ipc import IpcListener
-from stoker_worker.service.jobs import Jobs
+from stoker_worker.service.jobs import DEFAULT_DISK, Jobs
 from stoker_worker.service.log import log
 from stoker_worker.service.preload import Preload
 from stoker_worker.service.tcp import TcpListener
@@ -43,6 +43,8 @@ class Config:
     idle_seconds: float
     drain_seconds: float
     compiled: bool  # the loops
+    disk: int = DEFAULT_DISK
+    packages: bool = True  # it takes those that trainers ship
 
 
 class Service:
@@ -59,7 +61,13 @@ class Service:
         self._watch_signals()
         server = Server(loop, config.memory // 4, config.memory)
         jobs = Jobs(
-            loop, server, executors=config.executors, memory=config.memory, idle_seconds=config.idle_seconds
+            loop,
+            server,
+            executors=config.executors,
+            memory=config.memory,
+            idle_seconds=config.idle_seconds,
+            disk=config.disk,
+            packages=config.packages,
         )
         closing.callback(self._serve_until, lambda: server.empty)
         closing.callback(jobs.close)

@@ -19,6 +19,8 @@ _FIRST_IMPORT_RETRY_SECONDS = 1.0
 
 class Preload:
     preloads = True
+    priority = 1.0
+    author = ""
 
     def __init__(self, loop: Loop, jobs: Jobs, target: str) -> None:
         self._loop = loop

@@ -54,7 +54,8 @@ class RemoteFeed:
         )
         loader = opened.loader or wire.Loader(opened.manifest.name)
         self.priority = loader.priority
-        self._job = jobs.join(opened.manifest, opened.max_age, self)
+        self.author = opened.manifest.author or peer.trainer.rpartition(":")[0]  # release 0.1 has only a host
+        self._job = jobs.join(opened.manifest, opened.max_age, self, opened.stamps)
         fd = self._result_ring.view.fd if self._result_ring else -1 if ring is None else ring
         timeout = opened.sample_timeout
         server.open_feed(self.id, self._job.id, fd, executors, timeout, self._report, id(peer), self.priority)
@@ -62,6 +63,9 @@ class RemoteFeed:
 
     def shipped(self, fd: int, env: dict[str, str]) -> None:
         self._jobs.shipped(self._job, fd, env)
+
+    def supplied(self, packages: wire.Packages, fd: int) -> None:
+        self._job.packages.supplied(self, packages, fd)
 
     def run(self, run: wire.Run, take_upload: Callable[[int], int]) -> None:
         task = run.task
@@ -101,6 +105,12 @@ class RemoteFeed:
     def send_job(self) -> None:
         self._peer.send(wire.Want(self._opened.feed, self._jobs.memory))
 
+    def has_installed(self, module: str) -> bool:
+        return module.partition(".")[0] in self._opened.installed
+
+    def send_packages(self, need: wire.Need, most: int) -> None:
+        self._peer.send(wire.Want(self._opened.feed, most, need))
+
     def notice(self, notice: Notice) -> None:
         self._tell(notice)
 
@@ -122,7 +132,7 @@ class RemoteFeed:
                 return
         if isinstance(report, Ready):
             self._compare(report)
-            report = Ready(report.info, live=report.live)
+            report = Ready(report.info, live=report.live, packages=self._job.packages.stamps)
         self._tell(report, fds)
 
     def _compare(self, ready: Ready) -> None:

@@ -120,7 +120,9 @@ class Session:
                 self._store(message)
             case wire.Ship():
                 fds += [] if message.upload is None else [self._take_upload(message.upload)]
-                if message.feed in self._feeds:
+                if message.feed in self._feeds and message.packages:
+                    self._feeds[message.feed].supplied(message.packages, fds[0])
+                elif message.feed in self._feeds:
                     self._feeds[message.feed].shipped(fds[0], message.env)
             case wire.Cancel():
                 self._feeds[message.feed].cancel()

@@ -28,13 +28,15 @@ class Template:
         self._loop = loop
         self._server = server
 
-    def launch(self, env: dict[str, str]) -> None:
+    def launch(self, env: dict[str, str], packages: bytes = b"") -> None:
+        """`packages` is the folder of those that replace the worker's."""
         if self.output is None:
             self.output = JobOutput(self._loop, lambda line: self.on_line(line))
             own = environment.without_token()
             env = thread_pools.within(machine.usable_cores(), self._executors, env) | env
             variables = environment.encoded(own | environment.SAME_HASHES | environment.for_job(env))
             launch = Launch([*environment.import_path(), os.getcwdb()], os.getcwdb(), variables)
+            launch.first = [*filter(None, [packages]), *environment.python_path(env)]
             self.processes.launch(launch, self.output.writer)
 
     def close(self) -> None:
@@ -56,9 +58,10 @@ class Templates:
             self._standby = Template(self._loop, self._server, self._executors)
             self._standby.launch({})
 
-    def take(self, *, has_env: bool) -> Template:
-        """A job's own variables must be there before anything is imported."""
-        if self._standby is not None and not has_env:
+    def take(self, *, fresh: bool) -> Template:
+        """A job's own variables, and its own copies of libraries, must be there before anything is
+        imported."""
+        if self._standby is not None and not fresh:
             standby, self._standby = self._standby, None
             self._loop.later(_REPLACE_SECONDS, self.stand_by)
             if standby.processes.verdict is None:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from stoker_protocol.messages import wire
+from stoker_protocol.messages import mismatch, wire
 from stoker_protocol.version import RELEASE
 from stoker_worker.server.core import Server
 from stoker_worker.service.jobs import Jobs
@@ -66,7 +66,12 @@ class WorkerState:
         python = platform.python_version()
         common = set(hello.versions) & set(wire.VERSIONS)
         if not common:
-            reason = f"runs Stoker {RELEASE}, with another protocol: install one release on both sides"
+            ours, theirs = (
+                " or ".join(map(str, each[:8])) or "none" for each in (wire.VERSIONS, hello.versions)
+            )
+            reason = (
+                f"runs Stoker {RELEASE} with protocol {ours}, and the trainer has {theirs}: {mismatch.ADVICE}"
+            )
         elif wire.python_minor(hello.python) != wire.python_minor(python):
             reason = (
                 f"runs Python {python}, and the trainer {hello.python[:20]}. Shipped code needs the same "
@@ -76,7 +81,14 @@ class WorkerState:
             return wire.Refusal("is draining", "later")
         else:
             return wire.Welcome(
-                max(common), RELEASE, python, self.name, self.executors, compiled=self.compiled, chains=True
+                max(common),
+                RELEASE,
+                python,
+                self.name,
+                self.executors,
+                compiled=self.compiled,
+                chains=True,
+                packages=True,
             )
         log_refusal("mismatch", f"the worker {reason}")
         return wire.Refusal(reason, "mismatch")

@@ -2,11 +2,14 @@
 
 import functools
 import itertools
+import logging
 import os
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
+
+from msgspec.structs import replace
 
 from stoker.receiver.messages import ClusterSettings
 from stoker.receiver.remote.transports.base import DIAL_SECONDS, DataPath, Problem, WorkerConnection
@@ -14,14 +17,17 @@ from stoker.receiver.remote.transports.ipc import IpcConnection
 from stoker.receiver.remote.transports.transfer import Transfer
 from stoker.receiver.remote.transports.uploads import Uploads
 from stoker_protocol.messages import wire
-from stoker_protocol.messages.tasks import Broken, Fault, Manifest, Report
+from stoker_protocol.messages.tasks import Broken, Fault, Manifest, Notice, Ready, Report
 from stoker_protocol.net.addresses import Endpoint
 from stoker_protocol.ring import memfd
 from stoker_protocol.shipping.snapshot_link import SnapshotLink
 from stoker_protocol.system.loop import Loop
+from stoker_protocol.system.syscalls import memfd_create
+from stoker_protocol.version import RELEASE
 
 if TYPE_CHECKING:
     from stoker.receiver.remote.transports.tcp import TcpConnection
+    from stoker_protocol.shipping.parcels import Parcel
 
 QUIET_SECONDS = 1.0
 LOST_SECONDS = 10.0
@@ -73,6 +79,8 @@ class RemoteWorker:
         self._round_trips: deque[float] = deque(maxlen=_ECHOES)
         self._ids = itertools.count()
         self._owners: dict[int, FeedOwner] = {}
+        # What each feed was opened with, until its job is known to have this trainer's packages.
+        self._opened: dict[int, tuple[wire.Open, list[int]]] = {}
         self._wanted: dict[int, int] = {}  # feeds whose job is not packed yet, and the bytes that it may have
         self._inquiries: dict[int, Callable[[wire.Status | None], None]] = {}
         self._uploads = Uploads(self.send)
@@ -108,11 +116,21 @@ class RemoteWorker:
         self._owners[feed] = owner
         assert owner.snapshot.manifest
         rings = [ring] if self.direct and ring is not None else []
-        self.send(wire.Open(feed, owner.snapshot.manifest, max_age, timeout, loader), *rings)
+        opened = wire.Open(feed, owner.snapshot.manifest, max_age, timeout, loader)
+        if self.welcome and self.welcome.packages:
+            opened.installed = owner.snapshot.installed
+            self._opened[feed] = opened, rings
+        elif self.welcome and (named := ", ".join(opened.manifest.packages)):
+            text = (
+                f"its job goes without the trainer's {named}: Stoker {self.welcome.release} takes no packages"
+            )
+            self._loop.soon(lambda: self.received(wire.About(feed, Notice(logging.WARNING, text)), []))
+        self.send(opened, *rings)
         return feed
 
     def close_feed(self, feed: int) -> None:
         self._wanted.pop(feed, None)
+        self._opened.pop(feed, None)
         if self._owners.pop(feed, None):
             self.send(wire.Close(feed))
 
@@ -159,6 +177,11 @@ class RemoteWorker:
     # As the owner of its connection.
 
     def connected(self, welcome: wire.Welcome) -> None:
+        if welcome.version not in wire.VERSIONS:
+            theirs = f"runs Stoker {welcome.release[:20]} with protocol {welcome.version}"
+            text = f"{theirs}, which the trainer's Stoker {RELEASE} lacks: install one release on both sides"
+            self.disconnected(Problem(text, "mismatch"))
+            return
         self.welcome, self.problem, self._delay = welcome, None, _REDIAL_SECONDS[0]
         self._heard = self._ticked = time.monotonic()
         self._round_trips.clear()
@@ -176,6 +199,7 @@ class RemoteWorker:
         self.problem, self.quiet, self.draining = problem, False, False
         self._owners.clear()
         self._wanted.clear()
+        self._opened.clear()
         self._uploads = Uploads(self.send)
         while self._inquiries:
             self._inquiries.popitem()[1](None)
@@ -188,6 +212,10 @@ class RemoteWorker:
     def received(self, message: wire.FromWorker, fds: list[int]) -> None:
         self._heard = time.monotonic()
         match message:
+            case wire.About(report=Ready(packages=shipped)) if shipped and self._reopened(
+                message.feed, shipped
+            ):
+                pass
             case wire.About() if message.feed in self._owners:
                 self._owners[message.feed].reported(self, message.report, fds)
                 return
@@ -197,6 +225,14 @@ class RemoteWorker:
                 self._round_trips.append(min(max(0.0, self._heard - sent), QUIET_SECONDS))
             case wire.Ping():
                 self.running = {each[0]: each[1:] for each in message.running}
+            case wire.Want(need=wire.Need() as need) if message.feed in self._owners:
+                from stoker.receiver.remote import package_sender
+
+                folders = self._owners[message.feed].snapshot.package_folders
+                then = functools.partial(self._ship_packages, message.feed)
+                package_sender.pack(self._loop, folders, need, message.most, then)
+            case wire.Refusal():
+                self.disconnected(Problem(message.reason, message.kind))
             case wire.Want() if message.feed in self._owners:
                 self._wanted[message.feed] = message.most
                 self.ship_wanted()
@@ -209,6 +245,31 @@ class RemoteWorker:
                 self._changed(self)
         for fd in fds:
             os.close(fd)
+
+    def _ship_packages(self, feed: int, parcel: "Parcel") -> None:
+        if feed not in self._owners:
+            return
+        if self.direct:
+            with open(memfd_create("stoker-packages"), "wb") as file:
+                file.write(parcel)
+                file.flush()
+                self.send(wire.Ship(feed, None, {}, parcel.answer), file.fileno())
+        else:
+            ship = wire.Ship(feed, self._uploads.add(memoryview(parcel)), {}, parcel.answer)
+            self._uploads.then(functools.partial(self.send, ship))
+
+    def _reopened(self, feed: int, shipped: dict[str, str]) -> bool:
+        """A warm job may have its packages from before the trainer's were upgraded. It is then rebuilt,
+        once."""
+        from stoker.receiver.remote import package_sender
+
+        if feed not in self._opened:
+            return False
+        opened, rings = self._opened.pop(feed)
+        if stamps := package_sender.differing(self._owners[feed].snapshot.package_folders, shipped):
+            self.send(wire.Close(feed))
+            self.send(replace(opened, stamps=stamps), *rings)
+        return bool(stamps)
 
     def _expect(self, connection: "TcpConnection", sending: wire.Sending) -> None:
         owner = self._owners.get(sending.feed)
