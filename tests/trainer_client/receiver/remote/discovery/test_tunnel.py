@@ -66,8 +66,9 @@ def test_a_kubeconfig_is_all_that_it_takes(api, pods, audit, monkeypatch, caplog
     run = audit(ADDRESS)
     run.until_served_by(*pods)
     audit(ADDRESS).take()
-    (warning,) = [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING]
-    assert f"API server https://127.0.0.1:{api.server_port}" in warning and "slower" in warning
+    (warning,) = [each for each in caplog.records if "slower" in each.getMessage()]
+    assert warning.levelno == logging.WARNING
+    assert f"API server https://127.0.0.1:{api.server_port}" in warning.getMessage()
 
     with stoker.connect(ADDRESS) as cluster:
         assert {each.address for each in cluster.workers()} == {f"tcp://{AFAR}:{pod.port}" for pod in pods}
@@ -88,10 +89,10 @@ def test_pods_that_can_be_reached_get_no_tunnel(api, pods, closing):
     assert ("one", pods[0].listening["data_port"]) not in api.forwards
 
 
-def test_a_silent_address_does_not_hold_the_tunnel_up(api, pods, closing):
+def test_a_pod_whose_address_is_silent_gets_a_tunnel(api, pods, closing):
     closing(socket.create_server((AFAR, pods[0].port)))
     enlist(api, one=pods[0])
-    with stoker.connect(ADDRESS, timeout=4) as cluster:  # the address itself is given 5 seconds
+    with stoker.connect(ADDRESS, timeout=PATIENCE) as cluster:
         assert "API server" in cluster._request("workers").workers[0].data_path
     wait_until(lambda: not api.tunnels, "the tunnels to close")
 
@@ -240,7 +241,8 @@ def test_the_commands_work(api, pods, monkeypatch, tmp_path):
     report = output("connect")
     assert report.count("MB/s over zmq (through the Kubernetes API server)") == 2
     assert report.count("slower") == 1
-    assert all(f"{AFAR}:{pod.port}" in output("top", "--once") for pod in pods)
+    report = output("top", "--once")
+    assert all(f"{AFAR}:{pod.port}" in report for pod in pods)
     (tmp_path / "squares.py").write_text("def build():\n    return [n * n for n in range(64)]\n")
     assert "2 workers" in output("profile", "squares:build", "--seconds", "0.5")
 

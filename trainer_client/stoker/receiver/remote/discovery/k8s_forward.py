@@ -53,7 +53,7 @@ class Forwarder:
         path = f"/api/v1/namespaces/{self.service.namespace}/pods/{urllib.parse.quote(pod, '')}/portforward"
         stream = websocket.WebSocket(enable_multithread=False)
         try:
-            stream.connect(
+            stream.connect(  # type: ignore[no-untyped-call]
                 f"ws{api.host.removeprefix('http')}{path}?ports={port}",
                 header=api.headers(),
                 socket=api.connect(),

@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from stoker.receiver.remote.transports.base import REFUSES, Problem, RoutedEndpoint, Tunnel, probe
 from stoker_protocol.net.addresses import Endpoint, Service
@@ -54,7 +54,8 @@ class Routes:
         if self._decides(straight):
             return straight.result()
         tunnel = _begin(lambda: self._tunnel_to(pod, port))
-        wait([straight, tunnel], return_when=FIRST_COMPLETED)  # type: ignore[misc]
+        both: list[Future[Any]] = [straight, tunnel]
+        wait(both, return_when=FIRST_COMPLETED)
         if self._decides(straight):
             return straight.result()
         found = tunnel.result()

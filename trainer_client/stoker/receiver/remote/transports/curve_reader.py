@@ -1,6 +1,6 @@
 """Reads a data connection that goes to the worker's listen port, for want of a way to its data port.
 
-libzmq decrypts each frame, and it is then copied into the ring, so this is several times slower.
+libzmq decrypts each frame, and it is then copied into the ring, so this is slower.
 """
 
 from collections import deque

@@ -231,11 +231,12 @@ class TcpConnection:
             self.data_reader = ZmqDataReader(*reporting, endpoint, welcome)
             self._loop.later(DIAL_SECONDS, lambda: self._try_listen_port(welcome))
 
-    def _try_listen_port(self, welcome: wire.Welcome) -> bool:
-        """Whether it does. That takes a new session, since a stranger may have been shown this ticket."""
+    def _try_listen_port(self, welcome: wire.Welcome) -> None:
+        """If the worker allows it. That takes a new session, since a stranger may have been shown this
+        ticket."""
         waiting = self._welcome is welcome and not (self._up or self._closed)
         if not waiting or self._tunnel or self._no_data_port or not tickets.opens_listen_port(welcome.ticket):
-            return False
+            return
         assert self._control and self.data_reader
         reason = self.data_reader.failure or "timed out"
         self._no_data_port = f"its data port {welcome.data_port} cannot be reached ({reason})"
@@ -244,7 +245,6 @@ class TcpConnection:
         self.data_reader = self.data_path = self._welcome = None
         self._greeted = False
         self._dial()
-        return True
 
     def _ucx_linked(self, over: str) -> None:
         self.data_path = DataPath(
@@ -274,7 +274,9 @@ class TcpConnection:
         assert self._welcome
         if self._up:
             self._broke(problem)
-        elif not self._try_listen_port(self._welcome):
+            return
+        self._try_listen_port(self._welcome)
+        if self._welcome:  # it is still the same session
             self._down(self._no_data(self._welcome))
 
     def _ucx_broke(self, problem: Problem) -> None:
