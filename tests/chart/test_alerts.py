@@ -50,12 +50,39 @@ def restarts(values, reason):
     return [series("executor_restarts_total", values, reason=reason)]
 
 
+def running(busy, executors, **labels):
+    return [
+        series("busy_seconds_total", f"0+{60 * busy}x60", loader="train", **labels),
+        series("executors", f"{executors}x60"),
+    ]
+
+
+def scraped(values, instance):
+    return [{"series": f'up{{job="{POOL}", instance="{instance}"}}', "values": values}]
+
+
+def started(values, instance="a"):
+    return [series("start_time_seconds", values, instance)]
+
+
+RESTARTED, UNREACHABLE = "StokerWorkerRestarted", "StokerWorkerUnreachable"
 STARVED, NO_READY = "StokerTrainersStarved", "StokerNoReadyWorkers"
 CRASHING, MEMORY, COLD = "StokerExecutorsCrashing", "StokerMemoryPressure", "StokerRepeatedColdStarts"
 
 # At the 60th minute. With words from what the alert must say.
 FIRING = {
     "too few workers": (STARVED, trainer("0+15x60"), ["50%", "train", "add replicas"]),
+    "one of many runs of a name": (
+        STARVED,
+        trainer("0+15x60", run="big")
+        + running(7.5, 8, run="big")
+        + [each for run in "uvwxyz" for each in trainer("0x60", run=run)],
+        ["50%", "train of the run big (", "About 8 more executors"],
+    ),
+    "a trainer with no run": (STARVED, trainer("0+24x60") + running(7.9, 8), ["train (", "About 32 more"]),
+    "idle executors": (STARVED, trainer("0+15x60") + running(1, 8), ['`stoker profile` on it."']),
+    "a restart": (RESTARTED, started("100x40 stale _ 2600x17"), ["1 time(s)", "describe pod a"]),
+    "a crash loop": (UNREACHABLE, [series("ready", "1x60"), *scraped("1x40 0x19", "b")], ["describe pod b"]),
     "a slow link": (STARVED, trainer("0+6x60", "network"), ["20%", "faster link"]),
     "slow copies": (STARVED, trainer("0+6x60", "device"), ["Copies to the GPU"]),
     "an endless set-up": (STARVED, trainer("0+30x60", "setup"), ["`preload`"]),
@@ -75,12 +102,16 @@ QUIET = {
     "another pool starves": (STARVED, trainer("0+15x60", job="ml/other")),
     "one is ready": (NO_READY, [series("ready", "0x60"), series("ready", "1x60", "b")]),
     "a short gap": (NO_READY, [series("ready", "1x57 0x2")]),
+    "a rollout": (RESTARTED, started("100x50 stale") + started("_x50 3000x10", "b")),
+    "an old restart": (RESTARTED, started("100x10 700x49")),
+    "a pod that starts": (UNREACHABLE, [series("ready", "1x60"), *scraped("_x55 0x5", "b")]),
+    "all are down, which has its own alert": (UNREACHABLE, scraped("0x60", "b")),
     "one bad sample": (CRASHING, restarts("0x55 3x4", "crash")),
     "old crashes": (CRASHING, restarts("0+5x30 150x29", "crash")),
     "replaced for memory": (CRASHING, restarts("0+5x60", "memory")),
     "idle jobs fill it": (MEMORY, memory(active=50, idle=49)),
     "one job on many workers": (COLD, starts("0x30 1x29", instances="abcdefgh")),
-    "three profiles": (COLD, starts("0x5 2 4 6x52") + profiled("_x6 1x16 stale")),
+    "three profiles on release 0.1": (COLD, starts("0x5 2 4 6x52") + profiled("_x6 1x16 stale")),
     "warm starts": (COLD, starts("0+9x60", "warm")),
 }
 

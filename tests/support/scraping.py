@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -21,6 +22,8 @@ CHART = ROOT / "charts/stoker"
 POOL = "ml/stoker"
 HOSTILE = '[bold red]"},x="\\\n\x1b]0;title\x07\x1b[2J\u202e :smile: é'
 HOSTILE_SHOWN = r'[bold red]"},x="\\n\x1b]0;title\x07\x1b[2J\u202e :smile: é'
+FIRST_ROW = ("Workers", "Time spent waiting", "Main cause", "More executors to end the wait")
+DOWN = "Workers are down"
 
 
 def program(name):
@@ -102,13 +105,49 @@ class Trainer(contextlib.ExitStack):
                 return
 
 
+class Dashboard:
+    """The chart's. It fills in variables, legends and value mappings as Grafana's manual says."""
+
+    def __init__(self, chart):
+        (self.json,) = map(json.loads, chart["ConfigMap"]["data"].values())
+        self.panels = {each["title"]: each for each in self.json["panels"] if "targets" in each}
+
+    @staticmethod
+    def filled(text, **variables):
+        variables = {"job": POOL, "loader": ".*", "run": ".*"} | variables
+        return re.sub(r"\$(\w+)", lambda match: variables[match[1]], text)
+
+    def queries(self, **variables):
+        targets = [target for panel in self.panels.values() for target in panel["targets"]]
+        return [self.filled(target["expr"], **variables) for target in targets]
+
+    def show(self, ask, titles=None, **variables):
+        """By panel and legend, the number or the words. `ask(query)` gives pairs of labels and value."""
+        return {title: self._show(self.panels[title], ask, variables) for title in titles or self.panels}
+
+    def _show(self, panel, ask, variables):
+        mappings, shown = panel["fieldConfig"]["defaults"].get("mappings", []), {}
+        words = {float(key): to["text"] for each in mappings for key, to in each["options"].items()}
+        for target in panel["targets"]:
+            parts = re.split(r"\{\{(\w+)\}\}", self.filled(target["legendFormat"], **variables))
+            for labels, value in ask(self.filled(target["expr"], **variables)):
+                legend = "".join(labels.get(part, "") if n % 2 else part for n, part in enumerate(parts))
+                assert legend not in shown and math.isfinite(value), (panel["title"], legend, value)
+                shown[legend] = words.get(value, value)
+        return shown
+
+
 class Prometheus(contextlib.ExitStack):
     """It scrapes `workers` often as the pool POOL, and evaluates `rules`."""
 
     def __init__(self, folder, workers, rules):
         super().__init__()
-        targets = [f"127.0.0.1:{worker.listening['metrics_port']}" for worker in workers]
-        job = {"job_name": POOL, "static_configs": [{"targets": targets}]}
+        self._targets = folder / "targets.json"
+        self.discover(workers)
+        job = {
+            "job_name": POOL,
+            "file_sd_configs": [{"files": [str(self._targets)], "refresh_interval": "1s"}],
+        }
         timing = {"scrape_interval": "400ms", "scrape_timeout": "400ms", "evaluation_interval": "1s"}
         config = {"global": timing, "rule_files": ["rules.json"], "scrape_configs": [job]}
         (folder / "config.json").write_text(json.dumps(config))
@@ -125,6 +164,13 @@ class Prometheus(contextlib.ExitStack):
 
         (self._port,) = wait_until(listening, "Prometheus to listen")
         wait_until(lambda: get(self._port, "/-/ready")[0] == 200, "Prometheus to be ready")
+
+    def discover(self, workers):
+        """These are its targets from now on. It takes up to 5 seconds to notice."""
+        targets = [f"127.0.0.1:{worker.listening['metrics_port']}" for worker in workers]
+        draft = self._targets.with_suffix(".draft")
+        draft.write_text(json.dumps([{"targets": targets}]))
+        draft.replace(self._targets)
 
     def api(self, path, **parameters):
         status, text = get(self._port, f"/api/v1/{path}?{urlencode(parameters)}")

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from stoker_protocol import arguments
 from stoker_protocol.printable import label
+from stoker_protocol.system import run_name
 
 __all__ = ["Collector", "Server", "serve"]
 
@@ -96,6 +97,10 @@ class Collector:
             for limit in _LIMITS:
                 limits.add_metric([name, limit], int(stats.get("limit") == limit))
         yield limits
+        info = GaugeMetricFamily(f"{_PREFIX}info", "Always 1.", labels=["loader", "run"])
+        for name in all_stats:
+            info.add_metric([name, run_name.of_this_process()], 1)
+        yield info
         yield from _of_sources({name: stats.get("sources") or {} for name, stats in all_stats.items()})
 
     def _rising(self, name: str, key: str, value: float) -> float:

@@ -4,9 +4,9 @@ groups:
     rules:
       - alert: StokerTrainersStarved
         expr: |
-          sum by (job, loader, cause) (rate(stoker_worker_trainer_wait_seconds_total{job="POOL"}[5m]))
+          sum by (job, loader, run, cause) (rate(stoker_worker_trainer_wait_seconds_total{job="POOL"}[5m]))
             / ignoring (cause) group_left
-          sum by (job, loader) (rate(stoker_worker_trainer_seconds_total{job="POOL"}[5m]))
+          sum by (job, loader, run) (rate(stoker_worker_trainer_seconds_total{job="POOL"}[5m]))
             > 0.1
         for: 15m
         labels:
@@ -15,11 +15,18 @@ groups:
         annotations:
           summary: >-
             Trainers wait {{ $value | humanizePercentage }} of their time for the loader {{ $labels.loader }}
-            (cause: {{ $labels.cause }}).
+            {{- with $labels.run }} of the run {{ . }}{{ end }} (cause: {{ $labels.cause }}).
           description: >-
             {{ if eq $labels.cause "workers" -}}
             Samples are made too slowly. If all executors are busy, add replicas. If some idle, the source is one
             stream or has a very slow sample: run `stoker profile` on it.
+            {{- $busy := `sum(rate(stoker_worker_busy_seconds_total{job="POOL"%s}[5m]))` }}
+            {{- $used := printf $busy (printf ", loader=%q, run=%q" $labels.loader $labels.run) }}
+            {{- $full := printf `%s >= 0.75 * sum(stoker_worker_executors{job="POOL"})` (printf $busy "") }}
+            {{- $more := printf "%s * %f / clamp_min(vector(1 - %f), 0.05)" $used $value $value }}
+            {{- with printf "clamp_min(ceil(%s), 1) and %s" $more $full | query }}
+            About {{ . | first | value | printf "%.0f" }} more executors would end the wait.
+            {{- end }}
             {{- else if eq $labels.cause "network" -}}
             Batches are ready, and travel too slowly, so more replicas will not help. Send fewer bytes (uint8,
             smaller crops), or put the workers on a faster link. `stoker connect` measures it.
@@ -45,6 +52,32 @@ groups:
             Trainers wait, and fail after their outage_timeout. Run `kubectl -n NAMESPACE get pods`. If the pods
             run but are not ready, a preload is slow or has failed: see job_failed in their logs. If they are
             ready, Prometheus cannot scrape them: check networkPolicy.metricsFrom.
+
+      - alert: StokerWorkerRestarted
+        # A pod keeps its `instance` when its container restarts, and a rollout's pods have new ones.
+        expr: max by (job, instance) (changes(stoker_worker_start_time_seconds{job="POOL"}[30m])) > 0
+        labels:
+          severity: warning
+          namespace: "NAMESPACE"
+        annotations:
+          summary: The worker {{ $labels.instance }} has restarted {{ $value }} time(s) in 30 minutes.
+          description: >-
+            It has lost its warm jobs. `kubectl -n NAMESPACE describe pod {{ $labels.instance }}` has the reason under
+            Last State, and `kubectl logs --previous` has the log. If it was OOMKilled, raise
+            resources.limits.memory or lower worker.memoryPercent.
+
+      - alert: StokerWorkerUnreachable
+        # A container that dies before each scrape never shows its start time.
+        expr: max by (job, instance) (up{job="POOL"}) == 0 and on (job) stoker_worker_ready{job="POOL"} == 1
+        for: 10m
+        labels:
+          severity: warning
+          namespace: "NAMESPACE"
+        annotations:
+          summary: The worker {{ $labels.instance }} has not answered for 10 minutes, while others of POOL do.
+          description: >-
+            Its container keeps restarting, or its node is cut off. Run
+            `kubectl -n NAMESPACE describe pod {{ $labels.instance }}`.
 
       - alert: StokerExecutorsCrashing
         expr: |
@@ -86,7 +119,7 @@ groups:
             resources.limits.memory, load less in set-up, or give that job a pool of its own.
 
       - alert: StokerRepeatedColdStarts
-        # Of one worker, since a new job is cold once on each. A profile is two cold starts by design.
+        # Of one worker, since a new job is cold once on each. Release 0.1 also counts a profile's two.
         expr: >-
           max by (job) (
             increase(stoker_worker_starts_total{job="POOL", state="cold"}[1h])

@@ -53,7 +53,8 @@ class Terminal(contextlib.ExitStack):
 
 
 @pytest.mark.long
-def test_it_shows_who_waits_and_follows_the_cluster(pod, serve, connect, load, closing):
+def test_it_shows_who_waits_and_follows_the_cluster(pod, serve, connect, load, closing, monkeypatch):
+    monkeypatch.setenv("STOKER_RUN", "first")
     other = serve("--metrics-port", 0)
     address = address_of(pod, other)
     cluster = connect(pod, other)
@@ -75,7 +76,7 @@ def test_it_shows_who_waits_and_follows_the_cluster(pod, serve, connect, load, c
     assert (starved[1], starved[2], starved[4]) == (HOSTILE_SHOWN, "3", "workers")
     assert 50 <= int(starved[3].rstrip("%")) <= 100
     assert 0 < float(starved[5]) < 1.1 * 4 / SLOW
-    assert idle[1:] == ["idle", "0", "0%", "trainer", "0.0", "0.0", "0.0"]
+    assert idle[1:] == ["idle", "0", "0%", "trainer", "0.0", "0.0", "0.0", "first"]
     assert [row[2:5] for row in rows if row[0] == "Indexed"] == [["warm", "2/2", "2"]]
     assert {row[0] for row in rows if row[2:3] == ["up"]} == {pod.address, other.address}
     assert "workers: add executors" in result.stdout
@@ -102,6 +103,7 @@ def test_it_says_what_is_wrong(pod):
     with closed_port() as endpoint:
         result = top(STOKER_ADDRESS=f"tcp://{endpoint},{pod.endpoint}", STOKER_TOKEN="x" * 32)
     assert result.returncode == 1
+    assert "no worker answers" in result.stdout
     assert "nothing listens there" in result.stdout
     assert "the same STOKER_TOKEN" in result.stdout
 
@@ -113,6 +115,31 @@ def test_a_wrong_argument_is_named(flags, word):
     result = top(*flags)
     assert result.returncode == 2
     assert word in result.stderr.splitlines()[-1]
+
+
+def plain(executors, *runs):
+    """Each run has a trainer of the same name, and is given with its busy executors and its waiting."""
+    loaders = [
+        wire.LoaderStatus("box:1", wire.Loader("train", 0, 0, run), 1, 1, busy, waiting)
+        for run, busy, waiting in runs
+    ]
+    status = wire.Status(0, [], False, wire.Activity(loaders, 0, 1, 2, 0, 0))
+    worker = WorkerStatus("tcp://a:1", wire.Welcome(1, "0.1.0", "3.11", "pod", executors), False, status)
+    return top_view.plain("a", Answer(0, [worker]))
+
+
+def test_runs_of_one_name_are_apart_and_it_says_how_many_executors_would_end_the_wait():
+    runs = ("small", 1, {"workers": 0.0}), ("big", 6, {"workers": 0.78})
+    text = plain(8, *runs)
+    rows = [line.split() for line in text.splitlines() if line.startswith("box:1")]
+    assert [(row[3], row[-1]) for row in rows] == [("78%", "big"), ("0%", "small")]
+    assert "about 22 more executor(s) would end the wait" in text
+    assert "would end" not in plain(16, *runs) + plain(8, ("far", 8, {"network": 0.5}))
+
+
+@pytest.mark.parametrize("run", ["", "box:1"])
+def test_a_run_that_says_nothing_new_has_no_column(run):
+    assert "RUN" not in plain(8, (run, 1, None))
 
 
 def test_a_large_pool_fits_a_small_screen_with_the_worst_first():

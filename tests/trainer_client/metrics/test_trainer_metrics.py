@@ -17,11 +17,13 @@ def scrape(server):
     return Scrape(server.port, "stoker_loader_")
 
 
-def test_it_exports_the_loaders_stats(load, closing):
+def test_it_exports_the_loaders_stats(load, closing, monkeypatch):
+    monkeypatch.setenv("STOKER_RUN", "first")
     loader = load(Indexed(10**6, failing_at(5), SLOW), 4, workers=2, on_error="skip", name=HOSTILE)
     server = closing(metrics.serve(loader, port=0))
     first = scrape(server)
     assert first("samples_total") == first("wait_seconds_total") == first("limit") == 0
+    assert first("info", loader=HOSTILE_SHOWN, run="first") == 1
     assert not first.series("first_batch_seconds")
 
     batches = iter(loader)

@@ -7,9 +7,17 @@ import pytest
 
 from stoker_protocol.messages import wire
 from stoker_protocol.messages.orders import Recipe, Span
-from stoker_protocol.messages.tasks import Done, Form, Manifest, Task
+from stoker_protocol.messages.tasks import Done, Fault, Form, Manifest, Task
 from stoker_protocol.system.channel import decode, encode
-from stoker_worker.service.usage import KEEP_SECONDS, MAX_NAMES, OTHERS, SCRAPE_SECONDS, Usage
+from stoker_worker.service.usage import (
+    KEEP_SECONDS,
+    MAX_NAMES,
+    MAX_RUNS,
+    OTHERS,
+    SCRAPE_SECONDS,
+    Owner,
+    Usage,
+)
 
 RECIPE = Recipe(0, False, 4, 0, "raise", False)
 
@@ -18,8 +26,8 @@ def task(number):
     return Task(number, 0, number, RECIPE, Span(0, 0, 4), 0, 4, None, None, None, None)
 
 
-def opened(usage, name, feed=0):
-    return usage.open(feed, "trainer", wire.Loader(name, feed))
+def opened(usage, name, feed=0, run=""):
+    return usage.open(feed, "trainer", wire.Loader(name, feed, run=run))
 
 
 @pytest.mark.parametrize(
@@ -65,13 +73,54 @@ def test_names_beyond_the_limit_share_one_series_until_others_have_left():
     for feed in range(MAX_NAMES + 5):
         opened(usage, f"run {feed}", feed).done(task(0), Done(0, Form.BATCH, count=4))
     assert len(usage.totals) == MAX_NAMES + 1
-    assert usage.totals[OTHERS].samples == 20
+    assert usage.totals[Owner(OTHERS)].samples == 20
 
     usage.close(0)
-    assert opened(usage, "early", 100).totals is usage.totals[OTHERS]  # "run 0" may not have been scraped
+    assert (
+        opened(usage, "early", 100).totals is usage.totals[Owner(OTHERS)]
+    )  # "run 0" may not have been scraped
     usage.tick(SCRAPE_SECONDS + 1, [], executors=1)
-    assert opened(usage, "late", 101).totals is usage.totals["late"]
-    assert "run 0" not in usage.totals
+    assert opened(usage, "late", 101).totals is usage.totals[Owner("late")]
+    assert Owner("run 0") not in usage.totals
+
+
+def test_runs_beyond_the_limit_keep_their_loaders_name():
+    usage = Usage()
+    for feed in range(MAX_RUNS + 5):
+        opened(usage, "train", feed, f"run {feed}").done(task(0), Done(0, Form.BATCH, count=4))
+    assert len(usage.totals) == MAX_RUNS + 2
+    assert usage.totals[Owner("train", OTHERS)].samples == 20
+    assert opened(usage, "train", 100, "run 1").totals is usage.totals[Owner("train", "run 1")]
+    assert opened(usage, "train", 101).totals is usage.totals[Owner("train")]
+
+    usage.close(0)
+    assert opened(usage, "test", 102, "early").totals is usage.totals[Owner("test", OTHERS)]
+    usage.tick(SCRAPE_SECONDS + 1, [], executors=1)
+    assert opened(usage, "train", 103, "late").totals is usage.totals[Owner("train", "late")]
+    assert Owner("train", "run 0") not in usage.totals
+
+
+def test_a_name_keeps_its_place_while_any_of_its_runs_is_open():
+    usage = Usage()
+    for feed in range(2 * MAX_NAMES):
+        opened(usage, f"name {feed // 2}", feed, f"run {feed}")
+    for feed in 0, 2, 3:
+        usage.close(feed)
+    usage.tick(SCRAPE_SECONDS + 1, [], executors=1)
+    assert opened(usage, "new", 100, "a").totals is usage.totals[Owner("new", "a")]
+    assert opened(usage, "newer", 101, "a").totals is usage.totals[Owner(OTHERS)]
+    assert {"name 0", "name 1"} & {owner.loader for owner in usage.totals} == {"name 0"}
+
+
+def test_the_profiler_is_in_no_total_but_shows_in_top():
+    usage = Usage()
+    account = usage.open(0, "trainer", wire.Loader("Photos", 0), "profile of Photos")
+    account.done(task(0), Done(0, Form.BATCH, count=4, seconds=1.0))
+    account.done(task(1), Done(1, fault=Fault("raised")))
+    assert [each.loader.name for each in usage.statuses()] == ["Photos"]
+    usage.close(0)
+    assert {owner: each.samples for owner, each in usage.totals.items()} == {Owner(OTHERS): 0}
+    assert not usage.errors
 
 
 def test_a_name_outlasts_its_loader_for_a_while():
@@ -81,16 +130,16 @@ def test_a_name_outlasts_its_loader_for_a_while():
     usage.tick(5000, [], executors=1)
     usage.close(1)
     usage.tick(5000 + KEEP_SECONDS - 1, [], executors=1)
-    assert usage.totals["goes"].samples == 4
+    assert usage.totals[Owner("goes")].samples == 4
     usage.tick(5000 + KEEP_SECONDS + 1, [], executors=1)
-    assert set(usage.totals) == {"stays", OTHERS}
+    assert set(usage.totals) == {Owner("stays"), Owner(OTHERS)}
 
 
 def test_a_long_name_is_cut():
     usage = Usage()
-    opened(usage, "\x00é" * 100_000)
-    (name,) = set(usage.totals) - {OTHERS}
-    assert len(name) == 64 and name.isprintable()
+    opened(usage, "\x00é" * 100_000, run="\n" * 100_000)
+    (owner,) = set(usage.totals) - {Owner(OTHERS)}
+    assert all(len(name) == 64 and name.isprintable() for name in owner)
 
 
 @pytest.mark.parametrize(

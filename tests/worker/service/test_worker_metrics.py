@@ -120,10 +120,12 @@ def test_tasks_that_never_end_show_as_busy(pod, connect, load):
     assert found("samples_total", loader="hangs") == 0
 
 
-def test_a_name_stays_text(pod, connect, load):
+def test_a_name_stays_text(pod, connect, load, monkeypatch):
+    monkeypatch.setenv("STOKER_RUN", HOSTILE)
     source = type('Odd\nclass"', (Indexed,), {})(4)
     list(load(source, cluster=connect(pod), name=HOSTILE, sampler=range(4)))
     found = scrape_when(pod, "samples_total", lambda count: count == 4, loader=HOSTILE_SHOWN)
+    assert found("samples_total", run=HOSTILE_SHOWN) == 4
     assert found.series("job_memory_bytes", source='Odd\\nclass"')
     found.check()
 

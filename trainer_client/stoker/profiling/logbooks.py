@@ -15,7 +15,7 @@ from stoker_protocol.errors import ClusterError, SourceError, StokerError
 from stoker_protocol.sources import Factory
 from stoker_worker.profiling.logbook import BALLAST, CORES, Cores, Logbook, Opener
 
-# The chart's StokerRepeatedColdStarts knows a profiled worker by this.
+# A worker of release 0.1 counts the profiler's cold starts, and StokerRepeatedColdStarts knows it by this.
 LOADER_NAME = "stoker profile"
 _BANDWIDTH_SECONDS = 0.5
 _IN_FLIGHT = 8  # batches from each worker: more would clog a slow link for what comes next

@@ -148,6 +148,7 @@ class ProfileRun:
         self.bandwidth = logbooks.bandwidth(self._run, plain, len(books), 2 * _READ_SECONDS)
 
     def _sample(self, source: Any) -> None:
+        # Workers keep a job out of their metrics by this name.
         request, probe = self.request, Probe(self._plan(self._books), f"profile of {self.request.name}")
         factory = Factory(probe, (Job(source, request.collate, request.worker_init, request.env),))
         worker_init = probe.initialise_executor if request.worker_init else None

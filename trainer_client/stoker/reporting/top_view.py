@@ -17,7 +17,12 @@ from stoker_protocol.printable import label
 
 _PROBLEMS_SHOWN = 5
 _LONG_LINE = 500
-_NAMES = ("TRAINER", "LOADER", "JOB", "WORKER", "NAME")  # the columns that give way on a narrow terminal
+# As on the dashboard: more executors help once this share of them is busy, and a trainer that does nothing
+# but wait is taken to work for this share of its time.
+_FULL = 0.75
+_LEAST_WORK = 0.05
+# The columns that give way on a narrow terminal.
+_NAMES = ("TRAINER", "LOADER", "RUN", "JOB", "WORKER", "NAME")
 _WORDS = (*_NAMES, "LIMIT", "DIGEST", "STATE")
 
 Cell = str | tuple[str, str]  # with a style
@@ -51,6 +56,14 @@ class _Loader(NamedTuple):
             return "-"
         return "trainer" if sum(waiting.values()) < NEGLIGIBLE_WAIT else max(waiting, key=waiting.__getitem__)
 
+    @property
+    def lacking(self) -> float:
+        """The further executors that would make samples as fast as its trainer can take them."""
+        waiting = self.waiting.get("workers", 0.0)
+        if waiting <= NEGLIGIBLE_WAIT:
+            return 0.0
+        return sum(each.executors for each in self.seen) * waiting / max(1 - waiting, _LEAST_WORK)
+
 
 def plain(address: str, answer: Answer) -> str:
     text = io.StringIO()
@@ -61,13 +74,17 @@ def plain(address: str, answer: Answer) -> str:
 def view(address: str, answer: Answer, height: float = math.inf) -> Group:
     """Tables that do not fit in `height` lines lose their last rows. The worst off come first."""
     workers, loaders = answer.workers, _loaders_of(answer.workers)
-    seen = [each for loader in loaders for each in loader.seen]
+    busy = sum(each.executors for loader in loaders for each in loader.seen)
+    executors = sum(worker.welcome.executors for worker in workers)
     summary = (
-        f"{len(workers)} worker(s), {sum(each.executors for each in seen):.1f} of "
-        f"{sum(worker.welcome.executors for worker in workers)} executor(s) busy, {len(loaders)} loader(s)"
+        f"{len(workers)} worker(s), {busy:.1f} of {executors} executor(s) busy, {len(loaders)} loader(s)"
     )
     limits = {loader.limit for loader in loaders}
     notes = [_line(f"{limit}: {CAUSES[limit].cure}", "yellow") for limit in CAUSES if limit in limits]
+    if busy >= _FULL * executors and (lacking := sum(loader.lacking for loader in loaders)):
+        notes.append(_line(f"about {math.ceil(lacking):,} more executor(s) would end the wait", "yellow"))
+    if not workers:
+        notes.append(_line("no worker answers, so any trainers of this pool are waiting", "red"))
     problems = answer.problems if height == math.inf else answer.problems[:_PROBLEMS_SHOWN]
     notes += [_line(f"PROBLEM: {problem}", "red") for problem in problems]
     if hidden := len(answer.problems) - len(problems):
@@ -86,7 +103,7 @@ def _loaders_of(workers: list[WorkerStatus]) -> list[_Loader]:
     seen = defaultdict(list)
     for worker in workers:
         for each in worker.status.activity.loaders:
-            seen[each.trainer, each.loader.name, each.loader.id or 0].append(each)
+            seen[each.loader.run, each.trainer, each.loader.name, each.loader.id or 0].append(each)
     loaders = [_Loader(seen[key]) for key in sorted(seen)]
     return sorted(loaders, key=lambda loader: -round(sum(loader.waiting.values()), 1))
 
@@ -105,6 +122,9 @@ def _trainers(loaders: list[_Loader]) -> _Section:
         ]
 
     section = _Section("TRAINER LOADER RANK WAITING LIMIT SAMPLES/S MB/S EXECUTORS", list(map(row, loaders)))
+    runs = [(loader.seen[0].loader.run, loader.seen[0].trainer) for loader in loaders]
+    if any(run not in ("", trainer) for run, trainer in runs):  # a lone process's run has its trainer's name
+        section = section.plus("RUN", [run for run, _ in runs])
     counts = [Reuse.sum(each.reuse for each in loader.seen) for loader in loaders]
     section = section.plus("CACHED", [_hit_rate(each.hits, each.misses) for each in counts])
     return section.plus("SHARED", [_hit_rate(each.shared, each.unshared) for each in counts])

@@ -4,6 +4,7 @@ The event loop takes the readings, which share nothing with its state, and other
 """
 
 import platform
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -15,10 +16,12 @@ from stoker_worker.server.job_processes import RESTART_REASONS
 from stoker_worker.service import log
 from stoker_worker.service.histogram import Histogram
 from stoker_worker.service.jobs import EVICTION_REASONS, START_STATES, Jobs
-from stoker_worker.service.usage import MAX_NAMES, OTHERS, Totals
+from stoker_worker.service.usage import MAX_NAMES, OTHERS, Owner, Totals, is_profilers
 from stoker_worker.service.worker_state import ERROR_KINDS, WorkerState
 
 Series = Mapping[tuple[str, ...], float | Histogram]
+
+_STARTED = time.time()
 
 
 class Reading(NamedTuple):
@@ -34,9 +37,9 @@ def take(worker: WorkerState, *, ready: bool) -> list[Reading]:
     return [*_of_loaders(worker.usage.totals), *_of_jobs(worker.jobs), *_of_worker(worker, ready)]
 
 
-def _of_loaders(totals: dict[str, Totals]) -> list[Reading]:
+def _of_loaders(totals: dict[Owner, Totals]) -> list[Reading]:
     def by_loader(name: str, help: str, value: Callable[[Totals], float | Histogram]) -> Reading:
-        return Reading(name, help, ("loader",), {(loader,): value(each) for loader, each in totals.items()})
+        return Reading(name, help, Owner._fields, {owner: value(each) for owner, each in totals.items()})
 
     return [
         by_loader("samples_total", "Samples made, prefetched ones included.", lambda each: each.samples),
@@ -66,8 +69,8 @@ def _of_loaders(totals: dict[str, Totals]) -> list[Reading]:
         Reading(
             "trainer_wait_seconds_total",
             "This worker's share of the time for which trainers waited for batches.",
-            ("loader", "cause"),
-            {(name, cause): each.waited[cause] for name, each in totals.items() for cause in wire.CAUSES},
+            (*Owner._fields, "cause"),
+            {(*owner, cause): each.waited[cause] for owner, each in totals.items() for cause in wire.CAUSES},
         ),
     ]
 
@@ -77,11 +80,13 @@ def _of_jobs(jobs: Jobs) -> list[Reading]:
     memory: dict[tuple[str, ...], int] = {(OTHERS, "active"): 0, (OTHERS, "idle"): 0}
     for job in jobs:
         source = label(job.manifest.name)
-        if len(sources) < MAX_NAMES:
+        if len(sources) < MAX_NAMES and not is_profilers(source):  # whose memory is taken all the same
             sources.add(source)
         key = source if source in sources else OTHERS, "active" if job.users else "idle"
         memory[key] = memory.get(key, 0) + job.size
-    states = Counter("warm" if job.ready else "warming" for job in jobs)
+    states = Counter(
+        "warm" if job.ready else "warming" for job in jobs if not is_profilers(job.manifest.name)
+    )
     return [
         _counts("jobs", "Jobs that are set up, or being set up.", "state", ("warm", "warming"), states),
         Reading("job_memory_bytes", "Memory that jobs hold.", ("source", "state"), memory),
@@ -100,6 +105,7 @@ def _of_worker(worker: WorkerState, ready: bool) -> list[Reading]:
     versions = RELEASE, platform.python_version()
     return [
         Reading("info", "Always 1.", ("version", "python"), {versions: 1}),
+        _single("start_time_seconds", "When the worker started, in Unix time.", _STARTED),
         _single("ready", "1 while /readyz answers 200.", int(ready)),
         _single("executors", "Executors that may run at once.", worker.executors),
         _single("busy_executors", "Executors that are running a task.", len(server.running())),

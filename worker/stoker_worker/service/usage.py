@@ -1,12 +1,13 @@
 """What each loader has had from this worker, and how long its trainer has waited. No I/O, and no clock.
 
 An account lasts as long as its feed, and knows the last few seconds. It adds to the totals of its loader's
-name, which outlast it.
+name and run, which outlast it. The profiler's accounts add to none.
 """
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from stoker_protocol.messages import wire
 from stoker_protocol.messages.tasks import Done, Form, Reuse, Task
@@ -14,6 +15,7 @@ from stoker_protocol.printable import label
 from stoker_worker.service.histogram import Histogram
 
 MAX_NAMES = 32
+MAX_RUNS = 64  # each loader's name in a run counts
 OTHERS = "(other)"
 # How long a name stays after its last loader has gone, and how long at least if another needs its place.
 KEEP_SECONDS = 900.0
@@ -24,6 +26,22 @@ _FULL = 0.75
 # A trainer that does nothing but wait would ask for any number.
 MAX_HUNGER = 4.0
 _SAMPLE_SECONDS = (1e-5, 3e-5, 1e-4, 3e-4, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+
+
+class Owner(NamedTuple):
+    """The labels of one Totals. A trainer of release 0.1 has no run, and nor has a feed that warms a job."""
+
+    loader: str
+    run: str = ""
+
+    @property
+    def has_own_run(self) -> bool:
+        return self.run not in ("", OTHERS)
+
+
+def is_profilers(job_name: str) -> bool:
+    """Every release's profiler names its two jobs so. A user's job has the name of a class or a function."""
+    return job_name == "profiler's logbook" or job_name.startswith("profile of ")
 
 
 @dataclass(eq=False)
@@ -126,15 +144,19 @@ class Account:
 
 class Usage:
     def __init__(self) -> None:
-        self.totals = {OTHERS: Totals()}
+        self.totals = {Owner(OTHERS): Totals()}
         self.errors: Counter[str] = Counter()
         self._accounts: dict[int, Account] = {}
         self._now = 0.0
 
-    def open(self, feed: int, trainer: str, loader: wire.Loader) -> Account:
-        totals = self._totals_for(label(loader.name))
-        totals.accounts += 1
-        account = self._accounts[feed] = Account(trainer, loader, totals, self.errors)
+    def open(self, feed: int, trainer: str, loader: wire.Loader, job_name: str = "") -> Account:
+        if is_profilers(job_name):
+            account = Account(trainer, loader, Totals(), Counter())
+        else:
+            totals = self._totals_for(Owner(label(loader.name), label(loader.run)))
+            account = Account(trainer, loader, totals, self.errors)
+        account.totals.accounts += 1
+        self._accounts[feed] = account
         return account
 
     def close(self, feed: int) -> None:
@@ -153,22 +175,46 @@ class Usage:
         for account in self._accounts.values():
             working = 1 - account.waiting("workers") if full else 1.0
             account.hunger = 1 / max(working, 1 / MAX_HUNGER)
-        for name in self._unused_for(KEEP_SECONDS):
-            del self.totals[name]
+        for owner in self._unused_for(KEEP_SECONDS):
+            del self.totals[owner]
 
     def statuses(self) -> list[wire.LoaderStatus]:
         return [status for account in self._accounts.values() if (status := account.status())]
 
-    def _totals_for(self, name: str) -> Totals:
-        if name not in self.totals and len(self.totals) > MAX_NAMES:
-            if not (unused := self._unused_for(SCRAPE_SECONDS)):
-                return self.totals[OTHERS]
-            del self.totals[min(unused, key=lambda each: self.totals[each].used)]
-        return self.totals.setdefault(name, Totals())
+    def _totals_for(self, owner: Owner) -> Totals:
+        """A run for which there is no room keeps its loader's name, so that sums by loader stay whole."""
+        if owner not in self.totals:
+            if not self._make_room_for_name(owner.loader):
+                owner = Owner(OTHERS)
+            elif owner.has_own_run and not self._make_room_for_run():
+                owner = Owner(owner.loader, OTHERS)
+        return self.totals.setdefault(owner, Totals())
 
-    def _unused_for(self, seconds: float) -> list[str]:
-        return [
-            name
-            for name, totals in self.totals.items()
-            if not totals.accounts and self._now - totals.used > seconds and name != OTHERS
+    def _make_room_for_name(self, name: str) -> bool:
+        names = {owner.loader for owner in self.totals}
+        if name in names or len(names) <= MAX_NAMES:
+            return True
+        unused = self._unused_for(SCRAPE_SECONDS)
+        needed = {owner.loader for owner in self.totals.keys() - unused}
+        oldest = next((owner.loader for owner in unused if owner.loader not in needed), None)
+        for owner in unused:
+            if owner.loader == oldest:
+                del self.totals[owner]
+        return oldest is not None
+
+    def _make_room_for_run(self) -> bool:
+        if sum([owner.has_own_run for owner in self.totals]) < MAX_RUNS:
+            return True
+        oldest = next((owner for owner in self._unused_for(SCRAPE_SECONDS) if owner.has_own_run), None)
+        if oldest:
+            del self.totals[oldest]
+        return oldest is not None
+
+    def _unused_for(self, seconds: float) -> list[Owner]:
+        """The longest unused come first."""
+        unused = [
+            owner
+            for owner, totals in self.totals.items()
+            if not totals.accounts and self._now - totals.used > seconds and owner != Owner(OTHERS)
         ]
+        return sorted(unused, key=lambda owner: self.totals[owner].used)
