@@ -1,4 +1,7 @@
-"""The suite runs against the cluster that KUBECONFIG names, in namespaces that it makes and deletes."""
+"""The suite runs against the cluster that KUBECONFIG names, in namespaces that it makes and deletes.
+
+That must have one node, with this machine's architecture.
+"""
 
 import contextlib
 import os
@@ -14,6 +17,14 @@ def pytest_terminal_summary(terminalreporter):
     for report in terminalreporter.getreports("passed"):
         for _, line in report.user_properties:
             terminalreporter.write_line(line)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.failed:
+        report.sections += [(f"namespace {each.name}", each.state()) for each in Namespace.open]
+    return report
 
 
 @pytest.fixture

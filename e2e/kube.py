@@ -1,14 +1,18 @@
 """Helm and kubectl, as an operator runs them."""
 
+import base64
 import json
 import secrets
 import subprocess
 import time
 from pathlib import Path
+from typing import ClassVar
 
 ROOT = Path(__file__).parent.parent
 CHART = ROOT / "charts/stoker"
 PATIENCE = 180  # seconds; only a failing test waits this long
+# So that a pod never waits for the other tests' CPU requests. A worker then has one executor.
+MODEST = {"requests": {"cpu": "10m", "memory": "128Mi"}, "limits": {"memory": "1Gi"}}
 
 
 def run(*command, stdin=None):
@@ -32,12 +36,15 @@ def is_ready(pod):
 
 
 class Namespace:
-    """A new one, which admits only pods of the `restricted` Pod Security level."""
+    """A new one, which admits only pods of that Pod Security level."""
 
-    def __init__(self):
+    open: ClassVar[list["Namespace"]] = []
+
+    def __init__(self, level="restricted"):
         name = self.name = f"stoker-e2e-{secrets.token_hex(4)}"
         run("kubectl", "create", "namespace", name)
-        run("kubectl", "label", "namespace", name, "pod-security.kubernetes.io/enforce=restricted")
+        run("kubectl", "label", "namespace", name, f"pod-security.kubernetes.io/enforce={level}")
+        Namespace.open.append(self)
         eventually(lambda: self.get("serviceaccounts"), "the default service account")
 
     def kubectl(self, *arguments, stdin=None):
@@ -56,7 +63,26 @@ class Namespace:
         kinds = [kind for kind in kinds if kind.partition(".")[0] != "events"]
         return set(self.kubectl("get", ",".join(kinds), "--output=name").split())
 
+    def state(self):
+        """For a test that has failed. What cannot be had is replaced by kubectl's complaint."""
+
+        def shown(*arguments):
+            command = "kubectl", "--namespace", self.name, "--request-timeout=20s", *arguments
+            result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            return [line[:2000] for line in (result.stdout + result.stderr).splitlines()]
+
+        lines = shown("get", "pods,jobs,persistentvolumeclaims", "--output=wide")
+        lines += shown("get", "events", "--sort-by=.lastTimestamp")[-25:]
+        for pod in shown("get", "pods", "--output=name"):
+            if pod.startswith("pod/"):
+                lines += [
+                    f"--- {pod}",
+                    *shown("logs", pod, "--all-containers", "--ignore-errors", "--tail=40"),
+                ]
+        return "\n".join(lines)
+
     def close(self):
+        Namespace.open.remove(self)
         self.kubectl("delete", "namespace", self.name, "--wait=false")
 
 
@@ -79,6 +105,10 @@ class Release:
         self.namespace.helm("upgrade", "--install", self.name, CHART, "--values=-", stdin=json.dumps(values))
         return self.settled(values["replicaCount"]) if wait else None
 
+    @property
+    def token(self):
+        return base64.b64decode(self.namespace.get("secret", self.name)["data"]["token"]).decode()
+
     def last_words(self, pod):
         """Deletes the pod, and returns its whole log."""
         command = "kubectl", "--namespace", self.namespace.name, "logs", "--follow", pod
@@ -89,7 +119,8 @@ class Release:
 
     def settled(self, count):
         """The names of its pods, once there are `count`, all ready and up to date, and no others."""
-        self.namespace.kubectl("rollout", "status", f"deployment/{self.name}", f"--timeout={PATIENCE}s")
+        kind = "daemonset" if "perNode" in self.values else "deployment"
+        self.namespace.kubectl("rollout", "status", f"{kind}/{self.name}", f"--timeout={PATIENCE}s")
 
         def names():
             pods = self.pods()

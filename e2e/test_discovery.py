@@ -1,6 +1,5 @@
 """How trainers find a pool."""
 
-import base64
 import os
 import re
 import statistics
@@ -27,8 +26,9 @@ def test_first_batch_of_new_trainers_from_a_preloaded_pool(pool, train, figure):
 def test_another_namespace_is_told_what_to_bind_and_gets_in_once_allowed(pool, elsewhere, train):
     # Where NetworkPolicy is enforced, it would hide that dns:// needs no permission.
     pool.apply(networkPolicy={"enabled": False})
-    token = base64.b64decode(pool.namespace.get("secret", "stoker")["data"]["token"]).decode()
-    elsewhere.kubectl("create", "secret", "generic", "stoker", "--from-file=token=/dev/stdin", stdin=token)
+    elsewhere.kubectl(
+        "create", "secret", "generic", "stoker", "--from-file=token=/dev/stdin", stdin=pool.token
+    )
     complaint = train("first_batch.py", elsewhere).ends("Failed").log
     role, namespace, by_dns = re.search(
         r"the Role (\S+) in the namespace (\S+),.* (dns://\S+),", complaint
@@ -43,14 +43,12 @@ def test_another_namespace_is_told_what_to_bind_and_gets_in_once_allowed(pool, e
 
 
 def test_a_kubeconfig_finds_the_pods(pool):
-    """Whether their addresses can be reached from here depends on the cluster."""
     (pod,) = pool.apply()
-    token = base64.b64decode(pool.namespace.get("secret", "stoker")["data"]["token"]).decode()
     result = subprocess.run(
         [sys.executable, "-m", "stoker", "connect", pool.address],
-        env=os.environ | {"STOKER_TOKEN": token},
+        env=os.environ | {"STOKER_TOKEN": pool.token},
         capture_output=True,
         text=True,
     )
-    assert pod in result.stdout, result.stdout + result.stderr
-    assert ("bandwidth" if result.returncode == 0 else "routed only inside") in result.stdout
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert pod in result.stdout and "bandwidth" in result.stdout

@@ -3,7 +3,7 @@
 import secrets
 
 import pytest
-from kube import CHART, ROOT, Release, eventually, run
+from kube import CHART, ROOT, Namespace, Release, eventually, run
 
 INSIDE = """
 import getpass, os, pathlib
@@ -60,6 +60,22 @@ def test_the_api_server_accepts_the_optional_values(elsewhere):
         # A Deployment that breaks the Pod Security level only draws a warning.
         flags = "--dry-run=server", "--validate=strict", "--warnings-as-errors"
         assert "horizontalpodautoscaler" in elsewhere.kubectl("apply", *flags, "-f-", stdin=manifests)
+
+
+def test_the_api_server_accepts_workers_on_the_hosts_network(closing):
+    namespace = closing(Namespace("privileged"))
+    values = (
+        "--values",
+        ROOT / "tests/chart/everything.yaml",
+        "--set=hostNetwork=true,autoscaling.enabled=false",
+    )
+    for per_node, kind in ("false", "deployment.apps/"), ("true", "daemonset.apps/"):
+        manifests = namespace.helm(
+            "template", "stoker", CHART, *values, f"--set=perNode.enabled={per_node}", "--skip-tests"
+        )
+        assert kind in namespace.kubectl(
+            "apply", "--dry-run=server", "--validate=strict", "-f-", stdin=manifests
+        )
 
 
 def test_the_example_job_trains(pool, team_image):

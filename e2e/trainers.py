@@ -12,12 +12,12 @@ NUMBERS = itertools.count(1)
 class Trainer:
     """The pod of the example Job, with another script."""
 
-    def __init__(self, namespace, image, script, address):
+    def __init__(self, namespace, image, script, address, volumes=(), mounts=()):
         self.namespace, self.name = namespace, f"trainer-{next(NUMBERS)}"
         job = yaml.safe_load((ROOT / "examples/kubernetes/job.yaml").read_text())
         spec = job["spec"]["template"]["spec"]
         (container,) = spec["containers"]
-        del spec["volumes"], container["volumeMounts"]
+        spec["volumes"], container["volumeMounts"] = list(volumes), list(mounts)
         container["image"], container["command"][-1], container["env"][0]["value"] = image, script, address
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": self.name}, "spec": spec}
         namespace.kubectl("create", "--filename=-", stdin=json.dumps(pod))
