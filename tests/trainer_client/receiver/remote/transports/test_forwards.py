@@ -137,7 +137,7 @@ def test_a_greeting_of_another_protocol_is_refused_with_the_workers_release(pod,
 
 
 @pytest.mark.parametrize("executors", [1, "many"], ids=["readable", "unreadable"])
-@pytest.mark.long_after_first
+@pytest.mark.long
 def test_a_welcome_of_another_protocol_is_refused_with_both_releases(serve, connect, executors):
     newer = f"""
         import sys
