@@ -112,6 +112,7 @@ def test_each_panel_and_the_alerts_follow_an_outage(
     dashboard, workers = Dashboard(chart), [serve("--metrics-port", 0) for _ in range(2)]
     prometheus = closing(Prometheus(tmp_path, workers, chart["PrometheusRule"]["spec"]))
     cluster, source, trainers = connect(*workers, outage_timeout=60), Indexed(10**6, delay=0.05), []
+    began = time.time()
     for run, step in ("hungry", 0.0), ("fed", 1.0):
         monkeypatch.setenv("STOKER_RUN", run)
         trainers.append(closing(Trainer(load(source, 2, cluster=cluster, name="train", prefetch=4), step)))
@@ -151,6 +152,15 @@ def test_each_panel_and_the_alerts_follow_an_outage(
     prometheus.discover([])
     back.kill()
     check_down({})
+
+    def highest(query):
+        """Over the whole test, as a graph asks."""
+        found = prometheus.api("query_range", query=query, start=began, end=time.time(), step=0.5)["result"]
+        return [(each["metric"], max(float(value) for _, value in each["values"])) for each in found]
+
+    graphs = dashboard.show(highest, dashboard.panels.keys() - FIRST_ROW, **TIMES)
+    assert graphs["Samples a second"].keys() == {"train hungry", "train fed", "workers down"}
+    assert graphs["Errors"] == {"workers down": 1}
     pools = dashboard.json["templating"]["list"][1]
     ((labels, _),) = prometheus.query(re.fullmatch(r"query_result\((.*)\)", pools["query"])[1])
     assert re.search(pools["regex"].strip("/"), f'{{job="{labels["job"]}"}} 1 0')[1] == POOL
