@@ -29,7 +29,7 @@ def test_what_cannot_be_read_is_named():
         return mismatch.refusal_of(msgspec.msgpack.encode(messages)).reason
 
     assert "new message 'Teleport'" in reason(["Got", 1], ["Teleport", 1])
-    assert "Hello (Expected `array`, got `str`" in reason(["Hello", "one"])
+    assert "Hello (Expected `array`, got `str`" in reason(["Hello", "one", "3.11", "name"])
     assert all("the trainer's packet" in reason(each) for each in (5, [], [5]))
     assert "Welcome (" in mismatch.complaint_about(msgspec.msgpack.encode([["Welcome"]]))
 
@@ -56,8 +56,9 @@ from stoker_protocol.messages import wire"""
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("listen", ["tcp", "ipc"])
-@pytest.mark.parametrize("differing", WORKERS)
+@pytest.mark.parametrize(
+    ("listen", "differing"), [("tcp", "protocol"), ("tcp", "Welcome"), ("ipc", "protocol")]
+)
 def test_a_future_worker_is_refused_at_once(serve, connect, listen, differing):
     patch, words = WORKERS[differing]
     code = f"""

@@ -10,10 +10,12 @@ _ADVICE = {
         "Data files are not shipped: mount them on the worker at the same path, and give that path as an "
         "absolute one"
     ),
-    "on <module 'stoker_protocol.": "The worker runs an older Stoker: install one release on both sides",
 }
+_OF_AN_OLDER_WORKER = ("on <module 'stoker_protocol.", "No module named 'stoker_protocol.")
 
 
 def blamed(fault: Fault, worker: object) -> Fault:
     advice = "".join(f". {text}" for error, text in _ADVICE.items() if error in fault.summary)
+    if any(words in fault.summary for words in _OF_AN_OLDER_WORKER):
+        advice = ". The worker runs an older Stoker: install one release on both sides"
     return replace(fault, summary=f"{fault.summary} (on {worker}){advice}")
