@@ -115,7 +115,7 @@ class Row:
     def ratio(self, rival: Entry, measure: str) -> Ratio | None:
         """Stoker's speed over the rival's, in the rounds that both ran."""
         ours, theirs = self.ours.figures(measure) if self.ours else {}, rival.figures(measure)
-        if CUT_OFF in rival.heat:  # it would take at least as long in every round
+        if CUT_OFF in rival.heat and measure in rival.heat:  # it would take at least as long in every round
             theirs = dict.fromkeys(ours, rival.heat[measure])
         ratios = [speed(measure, ours[key]) / speed(measure, theirs[key]) for key in ours if key in theirs]
         if not ratios:
