@@ -19,8 +19,15 @@ pytest.register_assert_rewrite("oracle")
 FAILED = pytest.StashKey[bool]()
 # How the names of the variables begin that no test inherits: Stoker's own, and launchers'.
 SETTINGS = (
-    *("STOKER_ADDRESS", "STOKER_EXECUTOR_MEMORY", "STOKER_TOKEN", "STOKER_TRANSPORT", "STOKER_DATA_THREADS"),
-    "STOKER_NODE_",
+    *(
+        "STOKER_ADDRESS",
+        "STOKER_TUNNEL",
+        "STOKER_EXECUTOR_MEMORY",
+        "STOKER_TOKEN",
+        "STOKER_TRANSPORT",
+        "STOKER_DATA_THREADS",
+    ),
+    *("STOKER_NODE_", "STOKER_RUN"),
     *("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK"),
     *("SLURM_", "OMPI_", "PMI_", "PMIX_", "MPI_LOCAL"),
 )

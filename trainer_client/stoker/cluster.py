@@ -74,7 +74,7 @@ def connect(
             under `k8s://` the release's Secret.
         transport: How batches travel between machines; see docs/transports.md.
         encrypt: Encrypt batches too, and not only code and control.
-        ship: Names of modules to send beside those that a job is seen to need.
+        ship: Further modules to send with a job. An installed one replaces the version on the workers.
         timeout: Seconds to wait for the first worker.
         outage_timeout: Seconds that a loader waits with no worker left.
     """

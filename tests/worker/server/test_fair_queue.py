@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+import stoker
 from stoker_protocol.messages.orders import Mark, Read, Span
 from stoker_protocol.messages.tasks import Task
 from stoker_worker.server.fair_queue import MOST_ROUNDS, PATIENCE_SECONDS, FairQueue
@@ -322,3 +323,23 @@ def test_a_crowd_is_served_in_turn_and_within_the_budget():
         running += queue.assign(0.001 * len(served))
     assert sorted(served) == sorted([*range(200)] * 2)
     assert len(set(served[:210])) == 200
+
+
+@pytest.mark.parametrize("one_owner", [False, True])
+def test_priorities_weigh_the_time_of_a_busy_worker(one_owner):
+    queue, served = FairQueue(), []
+    for feed, priority in enumerate((1, 4)):
+        queue.add_feed(feed, 0, 1, "trainer" if one_owner else feed, priority)
+        for number in range(500):
+            queue.submit(task(feed, number, seconds=0.1))
+    queue.add_executor(0, 0)
+    for step in range(500):
+        queue.assign(step / 10)
+        served.append(queue.finish(0, 0.1).feed)
+    assert served.count(1) / served.count(0) == pytest.approx(4, rel=0.05)
+
+
+@pytest.mark.parametrize("priority", [0, -1, 101, float("nan"), "high", True])
+def test_a_wrong_priority_is_named(priority):
+    with pytest.raises((TypeError, ValueError), match="priority must be"):
+        stoker.Loader(range(3), priority=priority)

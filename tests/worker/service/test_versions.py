@@ -56,9 +56,8 @@ from stoker_protocol.messages import wire"""
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("listen", "differing"), [("tcp", "protocol"), ("tcp", "Welcome"), ("ipc", "protocol")]
-)
+@pytest.mark.parametrize("listen", ["tcp", "ipc"])
+@pytest.mark.parametrize("differing", WORKERS)
 def test_a_future_worker_is_refused_at_once(serve, connect, listen, differing):
     patch, words = WORKERS[differing]
     code = f"""

@@ -111,6 +111,19 @@ def test_a_job_that_outgrows_the_memory_is_counted(serve, connect, load):
     assert found("job_memory_limit_bytes") == 1 << 20
 
 
+@pytest.mark.long
+def test_a_profile_leaves_no_trace(serve, connect):
+    worker = serve("--metrics-port", 0)
+    assert stoker.profile(range(3), cluster=connect(worker)).error is None
+    worker.wait_for("job_evicted", 2)
+    with pytest.raises(stoker.AuthError):  # which shows when the readings are newer than the profile
+        connect(worker, token="another token of enough length")
+    found = scrape_when(worker, "refused_connections_total", bool, reason="auth")
+    counters = [sample for each in found.families if each.type != "gauge" for sample in each.samples]
+    assert {sample.name for sample in counters if sample.value} == {"stoker_worker_refused_connections_total"}
+    assert "profil" not in found.text
+
+
 def test_tasks_that_never_end_show_as_busy(pod, connect, load):
     source = Indexed(16, lambda index: hang())
     load(source, 16, cluster=connect(pod), name="hangs").start_async_prefetch()

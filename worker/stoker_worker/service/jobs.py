@@ -28,6 +28,7 @@ from stoker_worker.service.job_packages import JobPackages
 from stoker_worker.service.log import log
 from stoker_worker.service.package_store import PackageStore
 from stoker_worker.service.standby import Template, Templates, ids
+from stoker_worker.service.usage import is_profilers
 from stoker_worker.service.weighing import Weighing
 
 START_STATES = ("warm", "warming", "cold")
@@ -183,7 +184,7 @@ class Jobs:
             job, old = self._start(manifest), job
             if old:
                 self._retire(old, "replaced")
-        self.starts[state] += not user.preloads
+        self.starts[state] += not (user.preloads or is_profilers(manifest.name))
         user.notice(Notice(logging.INFO, text))
         job.users.append(user)
         self._note_author(job, user.author)
@@ -301,7 +302,8 @@ class Jobs:
             job.template.output.read()
         if isinstance(report, Ready):
             seconds = time.monotonic() - job.born
-            self.set_up_seconds.add(seconds)
+            if not is_profilers(name):
+                self.set_up_seconds.add(seconds)
             log("job_ready", job=name, digest=digest, seconds=round(seconds, 3))
             self._loop.later(0.1, lambda: self._count_bytecode(job))
         elif isinstance(report, Broken):
@@ -326,7 +328,7 @@ class Jobs:
         if self._current.get(digest) is job:
             del self._current[digest]
             if job.payload_bytes and not isinstance(job.processes.verdict, Broken):
-                self.evictions[reason.replace(" ", "_")] += 1
+                self.evictions[reason.replace(" ", "_")] += not is_profilers(job.manifest.name)
         if job in self._all and not job.users:
             if job.payload_bytes and not isinstance(job.processes.verdict, Broken):
                 log("job_evicted", job=job.manifest.name, digest=digest, reason=reason)

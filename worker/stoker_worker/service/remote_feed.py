@@ -17,7 +17,7 @@ from stoker_worker.service.data_sender import DataSender
 from stoker_worker.service.jobs import Jobs
 from stoker_worker.service.result_ring import Budget, ResultRing
 from stoker_worker.service.standby import ids
-from stoker_worker.service.usage import Usage
+from stoker_worker.service.usage import Usage, is_profilers
 
 _MAX_TASKS = 1 << 16
 
@@ -59,7 +59,8 @@ class RemoteFeed:
         fd = self._result_ring.view.fd if self._result_ring else -1 if ring is None else ring
         timeout = opened.sample_timeout
         server.open_feed(self.id, self._job.id, fd, executors, timeout, self._report, id(peer), self.priority)
-        self.account = peer.usage.open(self.id, peer.trainer, loader)
+        self.account = peer.usage.open(self.id, peer.trainer, loader, opened.manifest.name)
+        self.profiling = is_profilers(opened.manifest.name)
 
     def shipped(self, fd: int, env: dict[str, str]) -> None:
         self._jobs.shipped(self._job, fd, env)

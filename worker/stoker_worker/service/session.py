@@ -44,7 +44,7 @@ class Session:
 
     @property
     def feeding(self) -> bool:
-        return bool(self._feeds)
+        return not all(feed.profiling for feed in self._feeds.values())
 
     @property
     def idle(self) -> bool:

@@ -109,7 +109,7 @@ def test_a_later_run_finds_the_cache_and_the_workers_count_it(pool, warm, connec
         lines = (get(worker.listening["metrics_port"], "/metrics")[1].splitlines() for worker in pool)
         return sum(float(line.split()[-1]) for each in lines for line in each if line.startswith(name))
 
-    wait_until(lambda: metric('stoker_worker_cache_hits_total{loader="later"}') > 300, "the hits")
+    wait_until(lambda: metric('stoker_worker_cache_hits_total{loader="later",') > 300, "the hits")
     assert metric("stoker_worker_job_memory_bytes") > metric("stoker_worker_cache_bytes") > 300 * 4096 * 4
     lines = top_view.plain("pool", connect(*pool)._request("glance")).splitlines()
     assert any(line.endswith("CACHED") for line in lines) and any(line.endswith("CACHE") for line in lines)

@@ -1,14 +1,19 @@
 """A connection to a worker on this machine."""
 
+import os
 import secrets
 import socket
 from collections.abc import Sequence
 
+import msgspec
+
 from stoker.receiver.remote.transports.base import ConnectionOwner, Problem, hello
-from stoker_protocol.messages import wire
+from stoker_protocol.messages import mismatch, wire
 from stoker_protocol.net import auth
 from stoker_protocol.net.addresses import Endpoint
 from stoker_protocol.system.loop import Link, Loop
+
+_decode = msgspec.msgpack.Decoder(wire.FromWorker).decode
 
 
 class IpcConnection:
@@ -19,7 +24,7 @@ class IpcConnection:
         self._tokens = tokens
         self._nonce = secrets.token_bytes(32)
         self._up = self._closed = False
-        self._link: Link[wire.FromWorker] | None = None
+        self._link: Link[msgspec.Raw] | None = None
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as peer:
             try:
                 peer.connect(endpoint.host)
@@ -34,9 +39,7 @@ class IpcConnection:
             else:
                 self._same_user = auth.is_same_user(peer)
                 hung_up = Problem("hung up")
-                self._link = Link(
-                    loop, peer.detach(), wire.FromWorker, self._receive, lambda: self._down(hung_up)
-                )
+                self._link = Link(loop, peer.detach(), msgspec.Raw, self._read, lambda: self._down(hung_up))
                 self._link.trust(False)
 
     def send(self, message: wire.ToWorker, fds: Sequence[int] = ()) -> None:
@@ -47,6 +50,16 @@ class IpcConnection:
         self._closed = True
         if self._link:
             self._link.close()
+
+    def _read(self, raw: msgspec.Raw, fds: list[int]) -> None:
+        try:
+            message = _decode(raw)
+        except (msgspec.DecodeError, ValueError, RecursionError, OverflowError):
+            while fds:
+                os.close(fds.pop())
+            self._down(Problem(mismatch.complaint_about(mismatch.packet_of(raw)), "mismatch"))
+        else:
+            self._receive(message, fds)
 
     def _receive(self, message: wire.FromWorker, fds: list[int]) -> None:
         if self._closed or self._link is None:
