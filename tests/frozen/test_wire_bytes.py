@@ -37,6 +37,8 @@ def examples(kind, numbers):
         case inspect.EnumType():
             return list(kind.cls)
     number = next(numbers)
+    if (most := getattr(kind, "le", None)) and number >= most:
+        number %= int(most)
     plain = {"Int": number, "Float": number + 0.5, "Str": f"s{number}", "Bytes": b"b%d" % number}
     return [(plain | {"Bool": number % 2 == 0, "None": None})[type(kind).__name__.removesuffix("Type")]]
 

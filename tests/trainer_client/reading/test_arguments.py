@@ -38,6 +38,7 @@ WRONG = {
     "on_error": ["ignore", None],
     "max_errors": [-1, 1.5, "3"],
     "share": ["yes"],
+    "priority": [0, -1, 101, float("nan"), "high", True],
     "num_workers": [2],
 }
 STREAMS = stoker.Streams(numbered_stream, 2)

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-import stoker
 from stoker_protocol.messages.orders import Mark, Read, Span
 from stoker_protocol.messages.tasks import Task
 from stoker_worker.server.fair_queue import MOST_ROUNDS, PATIENCE_SECONDS, FairQueue
@@ -337,9 +336,3 @@ def test_priorities_weigh_the_time_of_a_busy_worker(one_owner):
         queue.assign(step / 10)
         served.append(queue.finish(0, 0.1).feed)
     assert served.count(1) / served.count(0) == pytest.approx(4, rel=0.05)
-
-
-@pytest.mark.parametrize("priority", [0, -1, 101, float("nan"), "high", True])
-def test_a_wrong_priority_is_named(priority):
-    with pytest.raises((TypeError, ValueError), match="priority must be"):
-        stoker.Loader(range(3), priority=priority)
