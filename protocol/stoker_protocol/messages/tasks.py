@@ -250,6 +250,7 @@ class Notice(Record):
     level: int
     text: str
     set_up_step: bool = False  # it says what set-up is doing now
+    packages: dict[str, str] = {}  # noqa: RUF012 (the stamps of those that the job has just got)
 
 
 class Manifest(Record, dict=True, gc=True):

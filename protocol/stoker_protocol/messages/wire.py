@@ -147,6 +147,7 @@ class Need(Record):
     kept: list[str]  # the digests of those that it has been sent
     platform: Platform
     limit: str  # what `Want.most` is called
+    versions: dict[str, str] = {}  # noqa: RUF012 (of those that are present)
 
 
 class Package(Record):
@@ -165,6 +166,7 @@ class Packages(Record):
     modules: list[str]
     packages: list[Package]
     refusal: str = ""
+    differing: tuple[str, ...] = ()  # words for the requirements of which the worker has another version
 
 
 class Want(Record):

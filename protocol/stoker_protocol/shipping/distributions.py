@@ -56,8 +56,16 @@ class Distribution(NamedTuple):
         }
 
     def stamp(self) -> str:
-        """The same wherever one wheel is installed. It reads none of the files that it stands for."""
-        return xxhash.xxh3_128_hexdigest(ascii((self.version, self.files())).encode())
+        """The same wherever one wheel is installed. It reads only files that are newer than the installation,
+        which may have been edited."""
+        files = self.files()
+        with contextlib.suppress(OSError):
+            installed_at = (self.info / "RECORD").stat().st_mtime_ns
+            for name in files:
+                with contextlib.suppress(OSError):
+                    if os.stat(path := f"{self.info.parent}/{name}").st_mtime_ns > installed_at:
+                        files[name] = _as_recorded(Path(path).read_bytes())
+        return xxhash.xxh3_128_hexdigest(ascii((self.version, files)).encode())
 
     def requires(self) -> Iterator[str]:
         """Without its extras. Other markers are not evaluated: what they rule out is seldom installed."""
@@ -119,6 +127,13 @@ def owners(module: str, installed: dict[str, Distribution]) -> list[Distribution
 def stamp_for(module: str, installed: dict[str, Distribution]) -> str:
     """Empty if no distribution has the module."""
     return " ".join(sorted(each.stamp() for each in owners(module, installed)))
+
+
+def _as_recorded(content: bytes) -> str:
+    import base64
+    import hashlib
+
+    return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
 
 
 def _entries(folders: Iterable[str]) -> Iterator[tuple[str, str]]:

@@ -44,11 +44,14 @@ def pack(folders: Sequence[str], need: wire.Need, most: int) -> Parcel:
     """It blocks, and does not raise."""
     parcel = Parcel()
     try:
-        chosen = _with_requirements(folders, need)
+        installed = distributions.installed_in(folders)
+        chosen = _with_requirements(folders, installed, need)
         paths = {each: _paths_of(each) for each in chosen}
         _check_size(paths, most, need.limit)
         parcel.answer = wire.Packages(
-            need.modules, [_add(parcel, each, paths[each], need) for each in chosen]
+            need.modules,
+            [_add(parcel, each, paths[each], need) for each in chosen],
+            differing=_differing(chosen, installed, need),
         )
     except Exception as error:
         parcel.clear()
@@ -57,8 +60,9 @@ def pack(folders: Sequence[str], need: wire.Need, most: int) -> Parcel:
     return parcel
 
 
-def _with_requirements(folders: Sequence[str], need: wire.Need) -> list[Distribution]:
-    installed = distributions.installed_in(folders)
+def _with_requirements(
+    folders: Sequence[str], installed: dict[str, Distribution], need: wire.Need
+) -> list[Distribution]:
     chosen: list[Distribution] = []
     for module in need.modules:
         owners = distributions.owners(module, installed)
@@ -73,6 +77,17 @@ def _with_requirements(folders: Sequence[str], need: wire.Need) -> list[Distribu
                 chosen.append(installed[name])
             seen.add(name)
     return chosen
+
+
+def _differing(
+    chosen: list[Distribution], installed: dict[str, Distribution], need: wire.Need
+) -> tuple[str, ...]:
+    required = {name for each in chosen for name in each.requires()} - {each.name for each in chosen}
+    return tuple(
+        f"{name} {need.versions[name]}, not {installed[name].version}"
+        for name in sorted(required & installed.keys() & need.versions.keys())
+        if need.versions[name] != installed[name].version
+    )
 
 
 def _paths_of(distribution: Distribution) -> dict[str, Path]:

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import os
 import sys
 
 import numpy as np
@@ -13,6 +14,7 @@ from processes import write_files
 from sources import Indexed
 
 import stoker
+from stoker.extension import LoaderControl
 
 long = pytest.mark.long
 
@@ -203,3 +205,51 @@ def test_pythonpath_in_env_is_honoured(pod, tmp_path, place):
     ) as loader:
         assert flat(loader) == [9, 9]
     assert str(tmp_path / "mounted") not in sys.path
+
+
+@long
+def test_a_package_that_is_installed_or_edited_later_is_never_stale(serve, connect, site):
+    def optional(_):
+        try:
+            return importlib.import_module("later").VALUE
+        except ImportError:
+            return 0
+
+    cluster, source = connect(serve()), Indexed(2, optional)
+    assert values(source, cluster) == [0, 0]
+    install(site, "later", {"later.py": "VALUE = 1"})
+    os.utime(site / "later-1.0.dist-info/RECORD", (1, 1))
+    assert values(source, cluster) == [1, 1]
+    (site / "later.py").write_text("VALUE = 2")
+    assert values(source, cluster) == [2, 2]
+
+
+@long
+def test_jobs_that_ask_together_get_one_copy_and_hear_of_a_differing_requirement(
+    serve, connect, load, site, caplog
+):
+    install(site, "shared", {"shared.py": "VALUE = 1" + " " * (4 << 20)}, requires=["xxhash"])
+    install(site, "xxhash", {}, version="99")
+    worker = serve()
+    cluster = connect(worker)
+    loaders = [load(reading("shared", tag), 2, cluster=cluster) for tag in range(3)]
+    for loader in loaders:
+        loader.start_async_prefetch()
+    assert [flat(loader) for loader in loaders] == [[1, 1]] * 3
+    assert stored(worker) == ["shared"]
+    assert ", not 99" in caplog.text
+
+
+@long
+def test_a_trainer_hears_that_its_job_has_got_another_trainers_copy(
+    serve, connect, load, tmp_path, monkeypatch, caplog
+):
+    cluster, loaders = connect(serve()), []
+    for value in 1, 2:
+        install(site := tmp_path / f"{value}/site-packages", "both", {"both.py": f"VALUE = {value}"})
+        with monkeypatch.context() as patch:
+            patch.syspath_prepend(site)
+            loaders.append(load(reading("both"), 2, cluster=cluster))
+            LoaderControl(loaders[-1]).source_info()
+    assert flat(loaders[1]) == [1, 1]
+    assert "another trainer's copy of both" in caplog.text

@@ -172,6 +172,9 @@ class Folder:
         target = self._place_for(name)
         if target in self._links or target in self._copies:
             return
+        if not file.size:  # or a log of one package would be every other's __init__.py
+            yield from self._copy(target, _reader_of(b""), 0, 0o755 if file.executable else 0o644)
+            return
         try:
             self._store.with_room(lambda: os.link(file.path, target))
         except OSError as error:

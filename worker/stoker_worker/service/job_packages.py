@@ -32,7 +32,12 @@ _TRIES = 3
 class Supplier(Protocol):
     """A user of the job that may have packages."""
 
+    @property
+    def has_any_installed(self) -> bool: ...
+
     def has_installed(self, module: str) -> bool: ...
+
+    def notice(self, notice: Notice) -> None: ...
 
     def send_packages(self, need: wire.Need, most: int) -> None:
         """Ends in a call of `JobPackages.supplied`, unless it leaves the job."""
@@ -51,6 +56,7 @@ class JobPackages:
 
     def __init__(self, loop: Loop, store: PackageStore, template: Template, users: Sequence[object]) -> None:
         self.stamps: dict[str, str] = {}  # of those that it has got, by name
+        self.missed: set[str] = set()  # modules that it has asked for, and that no trainer had
         self.folders: list[Folder] = []
         self.first_on_path: list[str] = []
         self._loop = loop
@@ -66,6 +72,10 @@ class JobPackages:
         self._sites: list[bytes] = []
         self._refusals: dict[tuple[str, ...], str] = {}
         self._serial = itertools.count()
+
+    @property
+    def writing(self) -> bool:
+        return self._writing is not None
 
     def listen(self) -> int:
         """The job's end of the channel for its questions, which the caller owns."""
@@ -92,6 +102,15 @@ class JobPackages:
         if answer.refusal or not answer.packages:
             self._refuse(label(answer.refusal, 1000))
             return
+        if answer.differing:
+            text = label(
+                f"{', '.join(answer.modules)} requires what the worker has in another version: "
+                f"{'; '.join(answer.differing)}",
+                1000,
+            )
+            self._template.processes.notice(
+                Notice(logging.WARNING, f"{text}. If that fails, name it in `ship`")
+            )
         taken = [self._store.take(each.digest) for each in answer.packages]
         held = len(self._held)
         self._held += filter(None, taken)
@@ -118,6 +137,7 @@ class JobPackages:
             if (fd := self._requests.pop().answer_to) is not None:
                 os.close(fd)
         self._let_go(0, 0)
+        self._leave_line()
 
     def _lacks(self, lack: Lack, fds: list[int]) -> None:
         self._requests.append(_Request([lack.module], fds[0]))
@@ -134,18 +154,28 @@ class JobPackages:
             if tuple(request.modules) in self._refusals:
                 self._answer(self._refusals[tuple(request.modules)])
             elif supplier is None or any(package.has(request.modules[0]) for package in self._held):
+                if supplier is None and any(isinstance(user, Supplier) for user in self._users):
+                    self.missed.add(request.modules[0].partition(".")[0])
                 self._answer("")
             elif not self._store.enabled:
                 self._note_refusal("the worker runs with --no-shipped-packages")
             elif request.tries == _TRIES:
                 self._note_refusal("the worker's files keep being removed: check its TMPDIR and --disk")
+            elif not self._store.has_turn(self._go_on):
+                break
             else:
                 self._asked = supplier
                 request.tries += 1
                 supplier.send_packages(
                     self._store.need(request.modules, self.first_on_path), self._store.most
                 )
+        if not (self._requests and self._users) and not self._writing:
+            self._leave_line()
         self._template.processes.awaits_packages = bool(self._requests)
+
+    def _leave_line(self) -> None:
+        if go_on := self._store.leave_line(self._go_on):
+            self._loop.soon(go_on)
 
     def _write(self, sent: list[wire.Package], taken: list[StoredPackage | None], fd: int) -> Steps[None]:
         folder = Folder(self._store.files, f"{self._template.id}-{next(self._serial)}")
@@ -169,6 +199,8 @@ class JobPackages:
         self._sites.append(os.fsencode(self.folders[-1].path / _SITE))
         names = label(", ".join(f"{each.name} {each.version}" for each in sent), 1000)
         self._template.processes.notice(Notice(logging.INFO, f"its job has the trainer's {names}"))
+        for user in [user for user in self._users if isinstance(user, Supplier) and user.has_any_installed]:
+            user.notice(Notice(logging.NOTSET, "", packages={each.name: each.stamp for each in sent}))
         self._refusals[tuple(self._requests[0].modules)] = ""
         self._go_on()
 

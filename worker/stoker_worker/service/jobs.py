@@ -24,7 +24,7 @@ from stoker_worker.service import eviction, package_store
 from stoker_worker.service.container_memory import ContainerMemory
 from stoker_worker.service.file_store import FileStore, Folder, Steps, Writing
 from stoker_worker.service.histogram import Histogram
-from stoker_worker.service.job_packages import JobPackages
+from stoker_worker.service.job_packages import JobPackages, Supplier
 from stoker_worker.service.log import log
 from stoker_worker.service.package_store import PackageStore
 from stoker_worker.service.standby import Template, Templates, ids
@@ -84,7 +84,8 @@ class WarmJob:
     )  # by the rough count, of late
     folder: Folder | None = None  # of its code
     closing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    authors: set[str] = field(default_factory=set)  # who have used it, and have not edited it since
+    # Who have used it and have not edited it since, each with the manifest that it last came with.
+    authors: dict[str, Manifest] = field(default_factory=dict)
     replaced_by: str | None = None
     last_priority: float = 1.0
     cramped: bool = False  # its cache has been halted at some time
@@ -175,7 +176,7 @@ class Jobs:
         """`stamps` are those of the user's packages, where it has found that they matter."""
         manifest = self._aliases.get(manifest.digest(), manifest)
         job = self._current.get(manifest.digest())
-        stale = job and _why_stale(job, max_age, stamps or {})
+        stale = job and _why_stale(job, max_age, stamps or {}, user)
         if job and not stale:
             state = "warm" if job.ready else "warming"
             text = f"its job is {state}, and {time.monotonic() - job.born:.1f} s old; refresh() rebuilds it"
@@ -187,7 +188,7 @@ class Jobs:
         self.starts[state] += not (user.preloads or is_profilers(manifest.name))
         user.notice(Notice(logging.INFO, text))
         job.users.append(user)
-        self._note_author(job, user.author)
+        self._note_author(job, user.author, manifest)
         job.packages.users_changed()
         self._ask(job)
         return job
@@ -280,13 +281,19 @@ class Jobs:
         self._server.open_feed(next(ids), job.id, -1, self._executors, None, lambda r, _: self._heard(job, r))
         return job
 
-    def _note_author(self, job: WarmJob, author: str) -> None:
-        job.authors.add(author)
-        job.replaced_by = None
-        for old in self._all:
-            if old is not job and author in old.authors and eviction.is_edit(old.manifest, job.manifest):
-                old.authors.remove(author)
-                old.replaced_by = None if old.authors else author
+    def _note_author(self, job: WarmJob, author: str, manifest: Manifest) -> None:
+        """One job replaces at most one: the others of its name may be splits that the run has yet to open."""
+        known = author in job.authors
+        job.authors[author], job.replaced_by = manifest, None
+        edited = [
+            old
+            for old in self._all
+            if author in old.authors and eviction.is_edit(old.authors[author], manifest)
+        ]
+        if edited and not known:
+            old = min(edited, key=lambda each: each.used)
+            del old.authors[author]
+            old.replaced_by = None if old.authors else author
 
     def _ask(self, job: WarmJob) -> None:
         if stocked := self._stock.get(job.manifest.digest()):
@@ -354,7 +361,7 @@ class Jobs:
 
     def _evict_for_disk(self) -> bool:
         # One that is not ready may be the very job that is being written.
-        job = next((job for job in self._idle() if job.ready and not job.processes.awaits_packages), None)
+        job = next((job for job in self._idle() if job.ready and not job.packages.writing), None)
         package = min(self._packages.unused(), key=lambda package: package.used, default=None)
         if job and (package is None or job.replaced_by is not None or job.used < package.used):
             self._retire(job, "disk")
@@ -447,13 +454,15 @@ class Jobs:
         return f"it differs from the last job of that name in its {' and '.join(code + parts)}{where}"
 
 
-def _why_stale(job: WarmJob, max_age: float | None, stamps: dict[str, str]) -> str | None:
+def _why_stale(job: WarmJob, max_age: float | None, stamps: dict[str, str], user: JobUser) -> str | None:
     began, verdict = job.processes.set_up_began, job.processes.verdict
     # Ranks that refresh together share a set-up that has not begun to read anything.
     if max_age is not None and began is not None and time.monotonic() - began > max_age:
         return "refresh() asked for that"
     if other := [name for name, stamp in job.packages.stamps.items() if stamps.get(name, stamp) != stamp]:
         return f"it has another copy of {show(other[0])} than the trainer"
+    if isinstance(user, Supplier) and (found := sorted(filter(user.has_installed, job.packages.missed))):
+        return f"it went without {show(found[0])}, which the trainer has"
     if job.ready and not all(folder.is_intact() for folder in job.folders):
         return "its code has been removed from the worker's temporary folder, or changed there"
     for path, stamp in verdict.stamps.items() if isinstance(verdict, Ready) else ():

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from stoker_protocol.messages import wire
@@ -35,14 +36,28 @@ class PackageStore:
         self.most, self._limit = min(
             (parcels.MAX_BYTES, "the limit for shipped packages"),
             (files.limit, "the worker's --disk"),
-            (memory, "the worker's --memory"),
+            (memory // 2, "half of the worker's --memory"),
         )
+        self._line: dict[Callable[[], None], None] = {}
         self._packages: list[StoredPackage] = []
         self._offered: dict[str, StoredPackage] = {}  # by digest; without those that are damaged
 
     def need(self, modules: list[str], first_on_path: list[str]) -> wire.Need:
-        present = sorted(distributions.installed_in([*first_on_path, *sys.path]))
-        return wire.Need(modules, present, sorted(self._offered), parcels.this_platform(), self._limit)
+        present = distributions.installed_in([*first_on_path, *sys.path])
+        versions = {name: each.version for name, each in present.items()}
+        kept, platform = sorted(self._offered), parcels.this_platform()
+        return wire.Need(modules, sorted(present), kept, platform, self._limit, versions)
+
+    def has_turn(self, go_on: Callable[[], None]) -> bool:
+        """Jobs fetch one at a time, so that a package is sent once, and only one upload lies in memory."""
+        self._line.setdefault(go_on)
+        return next(iter(self._line)) == go_on
+
+    def leave_line(self, go_on: Callable[[], None]) -> Callable[[], None] | None:
+        """Returns whose turn it has become."""
+        first = next(iter(self._line), None) == go_on
+        self._line.pop(go_on, None)
+        return next(iter(self._line), None) if first else None
 
     def take(self, digest: str) -> StoredPackage | None:
         """The caller is one of its users until it calls `leave`."""

@@ -106,6 +106,10 @@ class RemoteFeed:
     def send_job(self) -> None:
         self._peer.send(wire.Want(self._opened.feed, self._jobs.memory))
 
+    @property
+    def has_any_installed(self) -> bool:
+        return bool(self._opened.installed)
+
     def has_installed(self, module: str) -> bool:
         return module.partition(".")[0] in self._opened.installed
 

@@ -19,6 +19,7 @@ from stoker.receiver.remote.transports.uploads import Uploads
 from stoker_protocol.messages import wire
 from stoker_protocol.messages.tasks import Broken, Fault, Manifest, Notice, Ready, Report
 from stoker_protocol.net.addresses import Endpoint
+from stoker_protocol.printable import label
 from stoker_protocol.ring import memfd
 from stoker_protocol.shipping.snapshot_link import SnapshotLink
 from stoker_protocol.system.loop import Loop
@@ -212,10 +213,11 @@ class RemoteWorker:
     def received(self, message: wire.FromWorker, fds: list[int]) -> None:
         self._heard = time.monotonic()
         match message:
-            case wire.About(report=Ready(packages=shipped)) if shipped and self._reopened(
-                message.feed, shipped
-            ):
+            case wire.About(report=Ready(packages=shipped)) if self._reopened(message.feed, shipped):
                 pass
+            case wire.About(report=Notice(packages=shipped)) if shipped:
+                if message.feed not in self._opened:  # or else its Ready has them too
+                    self._reopened(message.feed, shipped)
             case wire.About() if message.feed in self._owners:
                 self._owners[message.feed].reported(self, message.report, fds)
                 return
@@ -259,17 +261,24 @@ class RemoteWorker:
             self._uploads.then(functools.partial(self.send, ship))
 
     def _reopened(self, feed: int, shipped: dict[str, str]) -> bool:
-        """A warm job may have its packages from before the trainer's were upgraded. It is then rebuilt,
-        once."""
+        """A warm job may have its packages from before the trainer's were upgraded. It is then rebuilt, once.
+        After that they are another trainer's, of the same job."""
+        first = self._opened.pop(feed, None)
+        if not shipped or feed not in self._owners:
+            return False
         from stoker.receiver.remote import package_sender
 
-        if feed not in self._opened:
-            return False
-        opened, rings = self._opened.pop(feed)
-        if stamps := package_sender.differing(self._owners[feed].snapshot.package_folders, shipped):
+        stamps = package_sender.differing(self._owners[feed].snapshot.package_folders, shipped)
+        if stamps and first:
             self.send(wire.Close(feed))
-            self.send(replace(opened, stamps=stamps), *rings)
-        return bool(stamps)
+            self.send(replace(first[0], stamps=stamps), *first[1])
+        elif stamps:
+            text = (
+                f"its job has another trainer's copy of {label(', '.join(stamps), 200)}, which differs from "
+                "this one's. To have a job with your own, name its module in `ship`"
+            )
+            self._owners[feed].reported(self, Notice(logging.WARNING, text), [])
+        return bool(stamps and first)
 
     def _expect(self, connection: "TcpConnection", sending: wire.Sending) -> None:
         owner = self._owners.get(sending.feed)
