@@ -16,6 +16,7 @@ from typing import NamedTuple
 from stoker_protocol.inspection import origins
 
 _STACK_BYTES = 2048
+_LISTINGS = 10
 _SETTLE_SECONDS = 0.05
 # What every thread's stack passes through.
 _COMMON = re.compile(r"/(libc[.-]|libpthread|ld-|libstdc\+\+|libgcc|libm[.-]|libpython|libffi)")
@@ -33,8 +34,12 @@ class NativeThread(NamedTuple):
 
 
 def ids() -> set[int]:
-    """Of those that Python did not start."""
-    return set(map(int, os.listdir("/proc/self/task"))) - {each.native_id for each in threading.enumerate()}
+    """Of those that Python did not start. The kernel cuts a listing short at a thread that is just ending."""
+    listed: list[str] = []
+    for _ in range(_LISTINGS):
+        if listed == (listed := os.listdir("/proc/self/task")):
+            break
+    return set(map(int, listed)) - {each.native_id for each in threading.enumerate()}
 
 
 def lost_in_a_fork(thread_ids: Collection[int]) -> list[NativeThread]:

@@ -48,9 +48,9 @@ def test_ranks_read_and_make_each_window_once(serve, connect, closing, journal, 
         return record["id"]
 
     cluster = "node" if pool == "node" else connect(serve(), serve(), serve())
-    corpora.shards(tmp_path / "files", "tar", 12, 40)
+    corpora.shards(tmp_path / "files", "tar", 40, 40)  # so many that none is read ahead for a second pass
     server = closing(FileServer(tmp_path / "files"))
-    pipeline = stoker.read(server.url + "/{0000..0011}.tar").map(lambda record: {"id": int(record["id"])})
+    pipeline = stoker.read(server.url + "/{0000..0039}.tar").map(lambda record: {"id": int(record["id"])})
     pipeline = pipeline.filter(keep).map(late).windows(records=10, per_round=2)
     ranks = [
         closing(stoker.Loader(pipeline, 4, shuffle=True, shard=(rank, 4), cluster=cluster, prefetch=2))
@@ -62,7 +62,8 @@ def test_ranks_read_and_make_each_window_once(serve, connect, closing, journal, 
         == set(Counter(journal.values("mapped")).values())
         == {1}
     )
-    assert server.bytes_sent <= sum(file.stat().st_size for file in (tmp_path / "files").iterdir())
+    sent, names = server.bytes_sent, {request.name for request in server.gets}
+    assert sent <= sum((tmp_path / "files" / name.lstrip("/")).stat().st_size for name in names)
 
 
 @pytest.mark.long

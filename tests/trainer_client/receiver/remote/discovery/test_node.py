@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import venv
 from pathlib import Path
 
@@ -204,7 +205,8 @@ def test_a_rerun_gets_its_own_variables_directory_and_import_path(load, monkeypa
 @long
 def test_another_venv_gets_a_worker_of_its_own(node, monkeypatch, tmp_path):
     venv.create(tmp_path / "venv", symlinks=True)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    (site,) = tmp_path.glob("venv/lib/*/site-packages")
+    (site / "ours.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
     code = "import stoker, sys; print(*stoker.Loader(stoker.Map([0], lambda _: sys.prefix), None))"
     monkeypatch.setenv("STOKER_ADDRESS", "node")
     for prefix, python in (sys.prefix, sys.executable), (tmp_path / "venv", tmp_path / "venv/bin/python"):
