@@ -9,13 +9,15 @@ from corpora import as_lists, blocks_of, described, documents, next_window, read
 from stoker_protocol.files.blocks import BlockReader
 from stoker_protocol.files.description import BadFile
 
+# An older pyarrow cannot write views to Parquet.
+VIEW = pa.string_view() if pa.cpp_version_info.major >= 21 else pa.string()
 COLUMNS = {
     "int": (pa.uint8(), [1, None, 255]),
     "float": (pa.float32(), [0.5, None, -1.0]),
     "bool": (pa.bool_(), [True, None, False]),
     "null": (pa.null(), [None, None, None]),
     "a.b": (pa.string(), ["é", None, ""]),
-    "view": (pa.string_view(), ["long enough to lie outside", None, ""]),
+    "view": (VIEW, ["long enough to lie outside", None, ""]),
     "bytes": (pa.binary(), [b"\0", None, b""]),
     "fixed bytes": (pa.binary(2), [b"ab", None, b"cd"]),
     "category": (pa.dictionary(pa.int8(), pa.string()), ["x", None, "yy"]),

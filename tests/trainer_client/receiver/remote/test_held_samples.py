@@ -4,6 +4,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from coordination import PATIENCE
 from sources import SLOW, Indexed
 
 pytestmark = pytest.mark.of_the_transport
@@ -21,7 +22,9 @@ def test_a_collated_batch_that_had_no_room_in_the_ring_is_made_again(pod, load, 
     loader = load(source, 4, collate=collate, memory=2 << 20, prefetch=6, cluster=pod.address)
     batches = iter(loader)
     taken = list(islice(batches, SWOLLEN - 1))
-    journal.wait(f"collated {SWOLLEN + 2}")  # the ring is not to be empty when the large result comes
+    loader.block_till_ready_async_prefetch(
+        PATIENCE
+    )  # the ring is not to be empty when the large result comes
     taken += batches
     assert [np.unique(batch).tolist() for batch in taken] == [[number] for number in range(SWOLLEN + 6)]
     assert journal.count(f"collated {SWOLLEN}") > 1

@@ -161,10 +161,18 @@ SWEEPER = """
 
 @pytest.mark.parametrize("listen", ["ipc", "tcp"])
 @pytest.mark.long
-def test_trainers_share_and_a_frozen_or_killed_one_holds_nobody_up(pool, serve, script, journal, listen):
-    address = address_of(*pool) if listen == "tcp" else serve(listen="ipc").address
-    *others, stopped, killed = (script(SWEEPER, STOKER_ADDRESS=address) for _ in range(4))
+def test_trainers_share_and_a_frozen_or_killed_one_holds_nobody_up(
+    pool, serve, connect, script, journal, listen
+):
+    workers = pool if listen == "tcp" else [serve(listen="ipc")]
+    *others, stopped, killed = (script(SWEEPER, STOKER_ADDRESS=address_of(*workers)) for _ in range(4))
     journal.wait("training", 4)
+    # A trainer begins with the first worker that answers, and results are kept only for those that have come.
+    cluster = connect(*workers)
+    wait_until(
+        lambda: sum(job.loaders == 4 for each in cluster.workers() for job in each.jobs) == len(workers),
+        "each trainer on each worker",
+    )
     os.kill(killed.process.pid, signal.SIGKILL)
     with frozen(stopped.process.pid):
         journal.note("go")
