@@ -24,7 +24,7 @@ def test_a_collated_batch_that_had_no_room_in_the_ring_is_made_again(pod, load, 
     taken = list(islice(batches, SWOLLEN - 1))
     loader.block_till_ready_async_prefetch(
         PATIENCE
-    )  # the ring is not to be empty when the large result comes
+    )  # so that the large result finds the ring in use
     taken += batches
     assert [np.unique(batch).tolist() for batch in taken] == [[number] for number in range(SWOLLEN + 6)]
     assert journal.count(f"collated {SWOLLEN}") > 1
