@@ -120,6 +120,7 @@ def test_without_a_batch_size_items_arrive_as_they_are(load, kind):
 
 @pytest.mark.parametrize("delay", [0, SLOW / 5])
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.long_after_first
 def test_a_leaf_may_change_within_a_batch_or_between_batches(load, change, delay):
     usual, odd = CHANGES[change]
     odd_ones = {20, 37, 51, *range(60, 72)}  # a first, a middle and a last row, then whole batches

@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from coordination import wait_until
 from oracle import assert_same, flat
 from sources import SLOW, Augmented, Indexed, dying_once, row
 
@@ -84,9 +85,11 @@ def test_no_draw_repeats_across_samples_generators_epochs_or_seeds(load, batch_s
 
 @pytest.mark.parametrize("delay", [0, SLOW / 2])
 @pytest.mark.parametrize("batch_size", [4, 40])
+@pytest.mark.long_after_first
 def test_killed_executors_change_nothing(load, journal, batch_size, delay):
     loader = load(Augmented(100, dying_once(journal, 0, 46, 99), delay), batch_size)
     assert_same(two_epochs(loader), two_epochs(load(Augmented(100), batch_size, workers=0)))
+    wait_until(lambda: loader.stats()["restarts"] >= 3, "the restarts")  # one may be in a later epoch
     assert loader.stats()["restarts"] == 3
 
 

@@ -116,6 +116,7 @@ class TestAnEpochInSharedMemory:
         assert flat(loader) + flat(loader) == sorted(4 * [0, 1, 2])
 
     @pytest.mark.parametrize(("steps", "sampler"), [(None, None), (3, None), (3, range(4))])
+    @pytest.mark.long_after_first
     def test_that_the_trainer_writes(self, load, make, steps, sampler):
         source = InSharedMemory(make("i"))
         loader = load(source, steps=steps, sampler=sampler)

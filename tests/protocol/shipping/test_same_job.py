@@ -77,6 +77,7 @@ def samples(request, load):
 
 @pytest.mark.parametrize("keyed", [True, False], ids=["key", "no key"])
 @pytest.mark.parametrize("case", COUNTS)
+@pytest.mark.long_after_first
 def test_what_counts(samples, case, keyed):
     key = secrets.token_hex() if keyed else None
     first, again, changed = (samples(COUNTS[case](n), key=key) for n in (1, 1, 2))

@@ -45,6 +45,7 @@ def train(script, pod):
 
 
 @pytest.mark.parametrize("source", ["Dataset(), key='v1'", "stoker.Factory('project.data:Dataset')"])
+@pytest.mark.long_after_first
 def test_modules_and_packages_go_by_content_so_no_edit_is_stale(train, tmp_path, source):
     def edit(name, old, new):
         """Neither the size nor the time of the file gives this edit away."""

@@ -20,6 +20,7 @@ with stoker.Loader(Source([1, 2, 3]), 3, key="numbers") as loader:
 
 
 @pytest.mark.parametrize(("start", "pickles"), [("spawn", 2), ("cluster", 1)])
+@pytest.mark.long_after_first
 def test_the_source_is_pickled_on_the_spot_or_not_at_all_if_it_is_warm(pod, script, journal, start, pickles):
     address = pod.address if start == "cluster" else ""
     for _ in range(2):

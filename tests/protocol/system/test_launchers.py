@@ -273,6 +273,7 @@ def thread_counts(_):
         (2, {"MKL_NUM_THREADS": "5"}, [4, 5, 4]),
     ],
 )
+@pytest.mark.long_after_first
 def test_threads_fit_into_a_ranks_cores(launch, load, monkeypatch, start, workers, env, expected):
     launch(LIGHTNING | {"OMP_NUM_THREADS": 8, "MKL_NUM_THREADS": 6})
     monkeypatch.setattr(machine, "core_share", lambda: 8)

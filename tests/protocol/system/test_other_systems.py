@@ -122,6 +122,7 @@ STARVING = """
     ],
     ids=["mask", "quota", "neither"],
 )
+@pytest.mark.long_after_first
 def test_a_starved_trainer_hears_what_limits_its_cores(script, prepare, advice):
     (line,) = script(STARVING.format(prepare=prepare)).output().splitlines()
     assert advice in line
@@ -153,6 +154,7 @@ class TestWithoutTheCompiledLoops:
         )
 
     @pytest.mark.parametrize("place", ["embedded", "inline", "worker"])
+    @pytest.mark.long_after_first
     def test_only_a_loader_that_they_slow_down_says_so_and_once(self, script, env, tmp_path, closing, place):
         if place == "worker":  # the trainer's own loops are beside the point
             env = {"STOKER_ADDRESS": closing(Worker(tmp_path, env=env)).address, "STOKER_TOKEN": TOKEN}

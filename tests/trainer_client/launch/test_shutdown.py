@@ -61,6 +61,7 @@ def assert_ends_promptly(run, returncode):
     ],
     ids=["break", "exit", "_exit", "exception", "SIGTERM", "SIGKILL"],
 )
+@pytest.mark.long_after_first
 def test_a_trainer_that_never_closes_its_loader_leaves_nothing(script, journal, start, ending, returncode):
     run = script(f"""
         loader = stoker.Loader(sources.Indexed(10**6, sources.row, 0.001), 4, workers=2, start={start!r})
@@ -78,6 +79,7 @@ def test_a_trainer_that_never_closes_its_loader_leaves_nothing(script, journal, 
 
 @pytest.mark.parametrize("ending", ["Ctrl-C", "SIGKILL"])
 @pytest.mark.parametrize("place", STUCK_IN)
+@pytest.mark.long_after_first
 def test_a_trainer_waiting_for_stuck_workers_can_be_ended(script, journal, place, ending):
     run = script(f"{STICKING}\nloader = {STUCK_IN[place]}\njournal.note('built')\nnext(iter(loader))")
     journal.wait("stuck")

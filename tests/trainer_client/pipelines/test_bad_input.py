@@ -92,6 +92,7 @@ def test_a_sample_that_a_step_cannot_take_is_named(load, step, sample, text):
 @pytest.mark.everywhere
 @pytest.mark.parametrize("stage", ["window", "item"])
 @pytest.mark.parametrize("how", ["raises", "crashes", "hangs"])
+@pytest.mark.long_after_first
 def test_a_failure_names_the_source_the_file_and_the_record_at_its_turn(load, corpus, stage, how):
     fail = {"raises": lambda: 1 / 0, "crashes": die, "hangs": hang}[how]
     web = corpus().map(failing_at(42, fail))

@@ -163,11 +163,13 @@ def check(seed, load, tmp_path, journal, workers):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.long_after_first
 def test_inline(load, tmp_path, journal, seed):
     check(seed, load, tmp_path, journal, 0)
 
 
 @pytest.mark.everywhere
 @pytest.mark.parametrize("seed", range(20, 24))
+@pytest.mark.long_after_first
 def test_with_executors_that_die(load, tmp_path, journal, seed):
     check(seed, load, tmp_path, journal, 2)

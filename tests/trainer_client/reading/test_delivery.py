@@ -81,6 +81,7 @@ def test_shuffle_mixes_the_whole_source(load):
 
 @pytest.mark.parametrize("collate", ["stack", "list", np.array], ids=["stack", "list", "function"])
 @pytest.mark.parametrize("delay", [0, SLOW])
+@pytest.mark.long_after_first
 def test_an_executor_that_dies_in_a_sample_costs_only_time(load, journal, delay, collate):
     loader = load(Indexed(40, dying_once(journal, 21), delay), 8, collate=collate)
     assert flat(loader) == list(range(40))

@@ -38,6 +38,7 @@ LOADERS = {  # each has four batches in an epoch
 
 
 @pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.long_after_first
 def test_a_state_from_any_point_goes_on_from_there(load, kind):
     source, options = LOADERS[kind]
     original = load(source, **options)

@@ -17,6 +17,7 @@ import stoker
 
 
 @pytest.mark.parametrize("collate", ["stack", "pad", np.array], ids=["stack", "pad", "function"])
+@pytest.mark.long_after_first
 def test_four_slow_samples_run_on_four_executors_from_the_first_batch(load, journal, start, collate):
     def sample(index):
         journal.meet(f"batch {index // 4}", 4)

@@ -36,6 +36,7 @@ TABLES = {
 @pytest.mark.everywhere
 @pytest.mark.parametrize("wrap", [tuple, lambda parts: Example(*parts)], ids=["tuple", "object"])
 @pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.long_after_first
 def test_one_large_object_is_not_copied_for_each_sample(load, caplog, kind, wrap):
     table, word = TABLES[kind]()
 
@@ -77,6 +78,7 @@ REUSE = {
 
 @pytest.mark.parametrize("kind", BUFFERS)
 @pytest.mark.parametrize("how", REUSE)
+@pytest.mark.long_after_first
 def test_a_large_buffer_that_is_reused_still_gives_each_sample_its_own(load, workers, kind, how):
     buffer = BUFFERS[kind]()
 
@@ -93,6 +95,7 @@ def test_a_large_buffer_that_is_reused_still_gives_each_sample_its_own(load, wor
 @pytest.mark.parametrize("kind", BUFFERS)
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("changed", [13, 21])
+@pytest.mark.long_after_first
 def test_a_collate_that_changes_a_sample_changes_only_that_one(load, kind, streamed, changed):
     def collate(samples):
         for index, table in samples:

@@ -148,6 +148,7 @@ def test_set_ups_objects_are_frozen_and_the_collector_still_runs(load):
 
 
 @pytest.mark.parametrize("chosen", [None, "env", "environment"])
+@pytest.mark.long_after_first
 def test_native_pools_get_one_thread_unless_the_user_chose(load, monkeypatch, start, chosen):
     if chosen and CORES < 2:
         pytest.skip("OpenBLAS starts no more threads than there are cores")
@@ -257,6 +258,7 @@ def test_executors_do_not_run_the_trainers_signal_handlers(script, journal):
 
 @pytest.mark.parametrize(("asked", "nicer"), [(None, 5), ("0", 0), ("7", 7)])
 @pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.long_after_first
 def test_executors_give_way_to_the_trainer(load, start, asked, nicer):
     own, env = os.nice(0), {} if asked is None else {"STOKER_NICE": asked}
     assert list(load(Indexed(1, lambda _: os.nice(0)), None, start=start, env=env)) == [min(19, own + nicer)]

@@ -43,6 +43,7 @@ def faulty_loader(load, fault, delay=0.0, **options):
 
 @pytest.mark.parametrize("delay", [0, SLOW])
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.long_after_first
 def test_a_faulty_sample_is_named_at_its_turn_and_the_rest_is_delivered(load, fault, delay):
     batches = iter(faulty_loader(load, fault, delay))
     assert [next(batches)[0].tolist() for _ in range(2)] == chunks(range(8), 4)
@@ -170,7 +171,8 @@ def test_a_sample_that_stalls_once_is_retried(load, journal, stall):
             stall()
         return index
 
-    loader = load(Indexed(12, sample), 4, sample_timeout=0.5)
+    # With a sampler the next epoch is not made ahead, and so cannot take the stall.
+    loader = load(Indexed(12, sample), 4, sampler=range(12), sample_timeout=0.5)
     assert flat(loader) == list(range(12))
     assert loader.stats()["restarts"] == 1
 

@@ -22,9 +22,7 @@ def test_a_collated_batch_that_had_no_room_in_the_ring_is_made_again(pod, load, 
     loader = load(source, 4, collate=collate, memory=2 << 20, prefetch=6, cluster=pod.address)
     batches = iter(loader)
     taken = list(islice(batches, SWOLLEN - 1))
-    loader.block_till_ready_async_prefetch(
-        PATIENCE
-    )  # so that the large result finds the ring in use
+    loader.block_till_ready_async_prefetch(PATIENCE)  # so that the large result finds the ring in use
     taken += batches
     assert [np.unique(batch).tolist() for batch in taken] == [[number] for number in range(SWOLLEN + 6)]
     assert journal.count(f"collated {SWOLLEN}") > 1
