@@ -24,7 +24,6 @@ from torch_datasets import Made, Split
 
 import stoker.torch
 from stoker.torch import DataLoader
-from stoker.torch.lightning import Resume
 
 FOLDER = Path(sys.argv[1])
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -97,7 +96,7 @@ def fit(loader, folder=None, resume=None, exact=True, **options):
     lightning.Trainer(
         **ON_CPUS,
         max_epochs=3,
-        callbacks=savers * bool(folder) + [Resume()] * exact,
+        callbacks=savers * bool(folder) + [stoker.torch.lightning.Resume()] * exact,
         enable_checkpointing=bool(folder),
         logger=False,
         enable_progress_bar=False,
