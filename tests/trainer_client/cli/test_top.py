@@ -158,6 +158,6 @@ def test_a_large_pool_fits_a_small_screen_with_the_worst_first():
     text = screen.get()
     assert len(text.splitlines()) == 24
     assert re.search(r" 70 +90% +network +1,000 ", text)
-    assert re.search(r" 123 ", text)
+    assert re.search(r"^\S*:7070 .* 123 ", text, re.MULTILINE)  # an address that is cut keeps its end
     hidden = [int(count) for count in re.findall(r"and (\d+) more$", text, re.MULTILINE)]
     assert sum(hidden) + text.count("1,000.0") == 100 + 100

@@ -5,7 +5,8 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
@@ -23,6 +24,8 @@ _FULL = 0.75
 _LEAST_WORK = 0.05
 # The columns that give way on a narrow terminal.
 _NAMES = ("TRAINER", "LOADER", "RUN", "JOB", "WORKER", "NAME")
+# Those whose ends tell them apart: a port, a process id, or a pod's suffix.
+_ENDS = ("TRAINER", "WORKER", "NAME")
 _WORDS = (*_NAMES, "LIMIT", "DIGEST", "STATE")
 
 Cell = str | tuple[str, str]  # with a style
@@ -36,6 +39,22 @@ class _Section(NamedTuple):
         """With a column that is there only if some row has a use for it."""
         rows = [[*row, cell or "-"] for row, cell in zip(self.rows, cells, strict=True)]
         return _Section(f"{self.headings} {heading}", rows) if any(cells) else self
+
+
+class _End(NamedTuple):
+    """A name that loses its beginning where there is no room."""
+
+    text: Text
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement.get(console, options, self.text)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        shown, rest = self.text, self.text.plain
+        while rest and shown.cell_len > options.max_width:
+            rest = rest[1:]
+            shown = _line(f"\N{HORIZONTAL ELLIPSIS}{rest}")
+        yield shown
 
 
 class _Loader(NamedTuple):
@@ -204,12 +223,16 @@ def _shares(room: float, wanted: list[int]) -> list[int]:
 def _table(section: _Section, lines: int) -> Table:
     """It leaves one of the lines free if it cannot have all its rows."""
     table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold cyan")
-    for heading in section.headings.split():
+    headings = section.headings.split()
+    for heading in headings:
         table.add_column(
             _line(heading), justify="left" if heading in _WORDS else "right", no_wrap=heading not in _NAMES
         )
     for row in section.rows[: lines - (lines < len(section.rows))]:
-        table.add_row(*(_line(cell) if isinstance(cell, str) else _line(*cell) for cell in row))
+        cells = (_line(cell) if isinstance(cell, str) else _line(*cell) for cell in row)
+        table.add_row(
+            *(_End(c) if heading in _ENDS else c for heading, c in zip(headings, cells, strict=True))
+        )
     return table
 
 
