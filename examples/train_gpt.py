@@ -4,7 +4,10 @@
     torchrun --nproc-per-node 4 examples/train_gpt.py --resume gpt-run/step-20
 
 Each step prints a digest of its global batch, which is the same on any number of ranks. It also runs under
-plain `python`. Without --corpus it trains on the text that python_corpora.py writes.
+plain `python`. Without --corpus it trains on the text that python_corpora.py writes. It downloads
+GPT-2's tokenizer from Hugging Face.
+
+The ranks share a worker, which stays warm for ten minutes after the run. `stoker node --stop` ends it sooner.
 """
 
 import argparse

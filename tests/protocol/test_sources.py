@@ -191,6 +191,13 @@ def test_a_factorys_source_is_shuffled_like_any_other(load):
     )
 
 
+def test_a_map_that_is_to_be_shuffled_is_told_what_can_be(load):
+    with pytest.raises(ValueError, match=r"stoker\.Pipeline\(keys\)\.map\(fn\)"):
+        load(stoker.Cached(stoker.Map(range(30), int)), 4, shuffle=True)
+    shuffled = flat(load(stoker.Cached(stoker.Pipeline(range(30)).map(int)), 4, shuffle=True))
+    assert shuffled != sorted(shuffled) == list(range(30))
+
+
 def test_shuffling_a_factorys_stream_is_refused_once_that_is_known(load):
     with pytest.raises((stoker.SourceError, ValueError), match="shuffle"):
         list(load(stoker.Factory(lambda: stoker.Streams(numbered_stream, 2)), shuffle=True))

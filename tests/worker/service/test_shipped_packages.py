@@ -158,6 +158,18 @@ def test_what_a_workers_library_only_tries_is_not_sent_but_what_it_needs_is(serv
 
 
 @long
+def test_ship_sends_what_a_folder_hides_and_what_is_only_looked_up(serve, connect, site):
+    install(site, "hidden", {"hidden/__init__.py": "VALUE = 1"})
+    install(site, "described", {"described.py": ""}, version="7")
+    worker = serve()
+    (worker.folder / "hidden").mkdir()
+    cluster = connect(worker, ship=["hidden", "described"])
+    assert values(reading("hidden"), cluster) == [1, 1]
+    version = Indexed(2, lambda _: int(importlib.import_module("importlib.metadata").version("described")))
+    assert values(version, cluster) == [7, 7]
+
+
+@long
 def test_a_package_that_is_installed_after_a_failure_reaches_the_warm_job(pod, connect, site):
     cluster = connect(pod)
     with pytest.raises(stoker.SampleError, match="No module named 'late'"):

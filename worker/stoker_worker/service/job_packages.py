@@ -104,12 +104,12 @@ class JobPackages:
             return
         if answer.differing:
             text = label(
-                f"{', '.join(answer.modules)} requires what the worker has in another version: "
+                f"the trainer's {', '.join(answer.modules)} has to use the worker's own "
                 f"{'; '.join(answer.differing)}",
                 1000,
             )
             self._template.processes.notice(
-                Notice(logging.WARNING, f"{text}. If that fails, name it in `ship`")
+                Notice(logging.WARNING, f"{text}. To send the trainer's version too, name it in `ship`")
             )
         taken = [self._store.take(each.digest) for each in answer.packages]
         held = len(self._held)

@@ -8,7 +8,8 @@ def objection(settings: Settings, info: SourceInfo) -> str | None:
     recipe, kind = settings.recipe, info.kind
     if kind is not Kind.INDEXED:
         if recipe.shuffle and kind is not Kind.PIPELINE:
-            return "shuffle=True needs an indexed source, with __len__ and __getitem__"
+            instead = ". In place of a Map, use stoker.Pipeline(keys).map(fn)" if kind is Kind.MAP else ""
+            return f"shuffle=True needs an indexed source, with __len__ and __getitem__{instead}"
         if settings.sampled:
             return "a sampler or batch_sampler needs an indexed source, with __getitem__"
     if settings.unsharded_ranks > 1 and not settings.sampled and kind is not Kind.CALLBACK:
