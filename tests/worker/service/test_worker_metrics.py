@@ -105,9 +105,11 @@ def test_a_job_that_outgrows_the_memory_is_counted(serve, connect, load):
     worker = serve("--metrics-port", 0, "--memory", 1 << 20)
     with pytest.raises(stoker.SourceError, match="memory"):
         list(load(Indexed(10**6, delay=SLOW), cluster=connect(worker)))
-    found = scrape_when(worker, "job_evictions_total", bool)
-    ended = len(worker.events("job_failed"))  # one that got ready before it was weighed is set up again
-    assert found("job_evictions_total", reason="too_large") == found("job_evictions_total") == ended
+    # One that got ready before it was weighed is set up again, and a reading may be from between the two.
+    found = scrape_when(
+        worker, "job_evictions_total", lambda count: count == len(worker.events("job_failed")) > 0
+    )
+    assert found("job_evictions_total", reason="too_large") == found("job_evictions_total")
     assert found("job_memory_limit_bytes") == 1 << 20
 
 
