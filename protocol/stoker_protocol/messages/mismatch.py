@@ -1,6 +1,9 @@
-"""Words for what a peer of another release has sent, and that this one cannot read."""
+"""Notices what a peer of another release has sent and this one cannot read, and puts it into words."""
 
+import functools
+import os
 import typing
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -25,9 +28,28 @@ def complaint_about(packet: bytes) -> str:
     return f"runs another release, whose {what} this trainer's Stoker {RELEASE} cannot read: {ADVICE}"
 
 
-def packet_of(message: msgspec.Raw) -> bytes:
-    """A list of only that message."""
-    return b"\x91" + bytes(message)
+def reader(
+    union: Any, receive: Callable[[Any, list[int]], None], unreadable: Callable[[bytes], None]
+) -> Callable[[msgspec.Raw, list[int]], None]:
+    """For a link that gives raw messages. `unreadable` gets a packet of only the one that is no `union`."""
+    decode = _decoder(union).decode
+
+    def read(raw: msgspec.Raw, fds: list[int]) -> None:
+        try:
+            message = decode(raw)
+        except (msgspec.DecodeError, ValueError, RecursionError, OverflowError):
+            while fds:
+                os.close(fds.pop())
+            unreadable(b"\x91" + bytes(raw))
+        else:
+            receive(message, fds)
+
+    return read
+
+
+@functools.cache
+def _decoder(union: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(union)
 
 
 def _unreadable(packet: bytes, union: Any) -> str:

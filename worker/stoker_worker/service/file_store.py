@@ -248,9 +248,8 @@ class Writing:
         try:
             for _ in self._steps:
                 if time.monotonic() > until:
-                    self._loop.later(
-                        0.001, self._go_on
-                    )  # a timer that is due already would run before any event
+                    # A timer that is due already would run before any event.
+                    self._loop.later(0.001, self._go_on)
                     return
         except (NoRoom, ValueError) as error:
             failure = str(error)

@@ -18,7 +18,6 @@ from stoker_worker.service.session import Session
 from stoker_worker.service.worker_state import WorkerState
 
 _GREETING_SECONDS = 10.0
-_decode = msgspec.msgpack.Decoder(wire.ToWorker).decode
 
 
 class IpcListener:
@@ -56,22 +55,14 @@ class _Caller:
         self._same_user = auth.is_same_user(peer)
         self._nonce = secrets.token_bytes(32)
         self._session: Session | None = None
-        self._link: Link[msgspec.Raw] = Link(loop, peer.detach(), msgspec.Raw, self._read, self._gone)
+        read = mismatch.reader(wire.ToWorker, self._receive, self._refuse)
+        self._link: Link[msgspec.Raw] = Link(loop, peer.detach(), msgspec.Raw, read, self._gone)
         self._link.trust(False)
         self._link.send(wire.Challenge(self._nonce))
         loop.later(_GREETING_SECONDS, lambda: None if self._session else self._link.close())
 
-    def _read(self, raw: msgspec.Raw, fds: list[int]) -> None:
-        try:
-            message = _decode(raw)
-        except (msgspec.DecodeError, ValueError, RecursionError, OverflowError):
-            while fds:
-                os.close(fds.pop())
-            self._refuse(mismatch.refusal_of(mismatch.packet_of(raw)))
-        else:
-            self._receive(message, fds)
-
-    def _refuse(self, refusal: wire.Refusal) -> None:
+    def _refuse(self, packet: bytes) -> None:
+        refusal = mismatch.refusal_of(packet)
         log_refusal("malformed", f"the worker {refusal.reason}")
         self._nonce = b""
         self._link.send(refusal)

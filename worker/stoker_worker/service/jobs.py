@@ -79,9 +79,8 @@ class WarmJob:
     sender: JobUser | None = None
     payload_bytes: int = 0  # until it has been shipped
     size: int = 0  # its memory when it was last weighed
-    sizes: deque[int] = field(
-        default_factory=lambda: deque([0], _GROWTH_LOOKS)
-    )  # by the rough count, of late
+    # By the rough count, of late.
+    sizes: deque[int] = field(default_factory=lambda: deque([0], _GROWTH_LOOKS))
     folder: Folder | None = None  # of its code
     closing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     # Who have used it and have not edited it since, each with the manifest that it last came with.

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import zmq
 from zmq.utils import z85
 
-from stoker_protocol.messages import wire
+from stoker_protocol.messages import mismatch, wire
 from stoker_protocol.net import data_threads, tickets, zmq_sockets
 from stoker_protocol.net.addresses import Endpoint
 from stoker_protocol.net.ucx import devices
@@ -112,9 +112,7 @@ class TcpListener:
         except ValueError as error:
             log_refusal("malformed", str(error))
             reason = f"runs Stoker {RELEASE}, and cannot read what this trainer sent ({error})"
-            self.send_packet(
-                route, [wire.Refusal(f"{reason}: install one release on both sides", "mismatch")]
-            )
+            self.send_packet(route, [wire.Refusal(f"{reason}: {mismatch.ADVICE}", "mismatch")])
             if caller:
                 caller.session.close(f"it sent {error}")
             return

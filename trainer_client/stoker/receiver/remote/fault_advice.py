@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from stoker_protocol.messages import mismatch
 from stoker_protocol.messages.tasks import Fault
 
 _ADVICE = {
@@ -17,5 +18,5 @@ _OF_AN_OLDER_WORKER = ("on <module 'stoker_protocol.", "No module named 'stoker_
 def blamed(fault: Fault, worker: object) -> Fault:
     advice = "".join(f". {text}" for error, text in _ADVICE.items() if error in fault.summary)
     if any(words in fault.summary for words in _OF_AN_OLDER_WORKER):
-        advice = ". The worker runs an older Stoker: install one release on both sides"
+        advice = f". The worker runs an older Stoker: {mismatch.ADVICE}"
     return replace(fault, summary=f"{fault.summary} (on {worker}){advice}")

@@ -16,7 +16,7 @@ from stoker.receiver.remote.transports.base import DIAL_SECONDS, DataPath, Probl
 from stoker.receiver.remote.transports.ipc import IpcConnection
 from stoker.receiver.remote.transports.transfer import Transfer
 from stoker.receiver.remote.transports.uploads import Uploads
-from stoker_protocol.messages import wire
+from stoker_protocol.messages import mismatch, wire
 from stoker_protocol.messages.tasks import Broken, Fault, Manifest, Notice, Ready, Report
 from stoker_protocol.net.addresses import Endpoint
 from stoker_protocol.printable import label
@@ -180,7 +180,7 @@ class RemoteWorker:
     def connected(self, welcome: wire.Welcome) -> None:
         if welcome.version not in wire.VERSIONS:
             theirs = f"runs Stoker {welcome.release[:20]} with protocol {welcome.version}"
-            text = f"{theirs}, which the trainer's Stoker {RELEASE} lacks: install one release on both sides"
+            text = f"{theirs}, which the trainer's Stoker {RELEASE} lacks: {mismatch.ADVICE}"
             self.disconnected(Problem(text, "mismatch"))
             return
         self.welcome, self.problem, self._delay = welcome, None, _REDIAL_SECONDS[0]

@@ -1,19 +1,16 @@
 """A connection to a worker on this machine."""
 
-import os
 import secrets
 import socket
 from collections.abc import Sequence
 
 import msgspec
 
-from stoker.receiver.remote.transports.base import ConnectionOwner, Problem, hello
+from stoker.receiver.remote.transports.base import HUNG_UP, ConnectionOwner, Problem, hello
 from stoker_protocol.messages import mismatch, wire
 from stoker_protocol.net import auth
 from stoker_protocol.net.addresses import Endpoint
 from stoker_protocol.system.loop import Link, Loop
-
-_decode = msgspec.msgpack.Decoder(wire.FromWorker).decode
 
 
 class IpcConnection:
@@ -38,8 +35,8 @@ class IpcConnection:
                 loop.soon(lambda: self._down(problem))
             else:
                 self._same_user = auth.is_same_user(peer)
-                hung_up = Problem("hung up")
-                self._link = Link(loop, peer.detach(), msgspec.Raw, self._read, lambda: self._down(hung_up))
+                read = mismatch.reader(wire.FromWorker, self._receive, self._unreadable)
+                self._link = Link(loop, peer.detach(), msgspec.Raw, read, lambda: self._down(HUNG_UP))
                 self._link.trust(False)
 
     def send(self, message: wire.ToWorker, fds: Sequence[int] = ()) -> None:
@@ -51,15 +48,8 @@ class IpcConnection:
         if self._link:
             self._link.close()
 
-    def _read(self, raw: msgspec.Raw, fds: list[int]) -> None:
-        try:
-            message = _decode(raw)
-        except (msgspec.DecodeError, ValueError, RecursionError, OverflowError):
-            while fds:
-                os.close(fds.pop())
-            self._down(Problem(mismatch.complaint_about(mismatch.packet_of(raw)), "mismatch"))
-        else:
-            self._receive(message, fds)
+    def _unreadable(self, packet: bytes) -> None:
+        self._down(Problem(mismatch.complaint_about(packet), "mismatch"))
 
     def _receive(self, message: wire.FromWorker, fds: list[int]) -> None:
         if self._closed or self._link is None:

@@ -27,7 +27,7 @@ from stoker.receiver.remote.transports.data_reader import DataReader
 from stoker.receiver.remote.transports.transfer import Transfer
 from stoker.receiver.remote.transports.ucx_reader import UcxDataReader
 from stoker.receiver.remote.transports.zmq_reader import ZmqDataReader
-from stoker_protocol.messages import wire
+from stoker_protocol.messages import mismatch, wire
 from stoker_protocol.messages.tasks import Notice
 from stoker_protocol.net import tickets
 from stoker_protocol.net.addresses import Endpoint
@@ -42,7 +42,6 @@ _GRACE_SECONDS = 0.25
 # Tunnels break together, so their ends are told on a common beat. Told one by one, a task would go from each
 # to the next, and be taken to kill workers.
 _BEAT_SECONDS = 0.25
-_ONE_RELEASE = "install one release on both sides"
 
 _warned_of: set[str] = set()  # the API servers and clusters whose slow way a loader has been told of
 
@@ -96,7 +95,7 @@ class TcpConnection:
         if self._greeted:
             return Problem(
                 f"took the token, but not the greeting of Stoker {RELEASE}: it has frozen, or runs a release "
-                f"with another protocol. If it does, {_ONE_RELEASE}"
+                f"with another protocol. If it does, {mismatch.ADVICE}"
             )
         if self._control and self._control.doubts_token:
             return WRONG_TOKEN
@@ -318,8 +317,8 @@ class TcpConnection:
 
     def _mismatch(self, release: str, what: str) -> None:
         theirs = f"Stoker {release[:20]}" if release else "another release"
-        text = f"runs {theirs}, which this trainer's Stoker {RELEASE} cannot read (it {what}): {_ONE_RELEASE}"
-        self._down(Problem(text, "mismatch"))
+        text = f"runs {theirs}, which this trainer's Stoker {RELEASE} cannot read (it {what})"
+        self._down(Problem(f"{text}: {mismatch.ADVICE}", "mismatch"))
 
     def _broke(self, problem: Problem) -> None:
         if self._tunnel and self._up and problem == HUNG_UP:
